@@ -1,0 +1,136 @@
+#include "cpu/experts.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace gemkiln {
+namespace {
+
+constexpr int kPanelsPerTask = 2;
+
+// A slot is one choice of one row. Slots are sorted by expert, and a group is a run of them.
+struct Group {
+  size_t expert;
+  int first;
+  int count;
+};
+
+struct Slots {
+  std::vector<int> rows;
+  std::vector<float> weights;
+  std::vector<Group> groups;
+};
+
+Slots sort_by_expert(const std::vector<Choice>& choices, int experts, int top_k) {
+  std::vector<int> next(experts + 1);
+  for (const Choice& choice : choices) ++next[choice.expert + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  Slots slots{std::vector<int>(choices.size()), std::vector<float>(choices.size()), {}};
+  for (int expert = 0; expert < experts; ++expert) {
+    for (int first = next[expert]; first < next[expert + 1]; first += kRowTile) {
+      slots.groups.push_back({size_t(expert), first, std::min(kRowTile, next[expert + 1] - first)});
+    }
+  }
+  for (size_t i = 0; i < choices.size(); ++i) {
+    const int slot = next[choices[i].expert]++;
+    slots.rows[slot] = i / top_k;
+    slots.weights[slot] = choices[i].weight;
+  }
+  return slots;
+}
+
+// An insertion that never trusts a comparison to be consistent, as a logit may be NaN.
+void choose_top(const float* logits, int experts, int top_k, Choice* top) {
+  for (int expert = 0; expert < experts; ++expert) {
+    int place = std::min(expert, top_k);
+    for (; place > 0 && logits[expert] > top[place - 1].weight; --place) {
+      if (place < top_k) top[place] = top[place - 1];
+    }
+    if (place < top_k) top[place] = {expert, logits[expert]};
+  }
+}
+
+void expand(const Machine& machine, const Activations& input, const Slots& slots, int blocks,
+            const Activations& inner) {
+  const int groups = slots.groups.size();
+  machine.parallel(groups * blocks, [&](int task) {
+    const auto gate_panel = [&](int of_task) {
+      return 2 * (slots.groups[of_task / blocks % groups].expert * blocks + of_task % blocks);
+    };
+    const Group& group = slots.groups[task / blocks];
+    const int* rows = &slots.rows[group.first];
+    alignas(64) float gate[kRowTile * kPanel], up[kRowTile * kPanel];
+    input.multiply(rows, group.count, gate_panel(task), gate_panel(task) + 1, gate);
+    input.multiply(rows, group.count, gate_panel(task) + 1, gate_panel(task + 1), up);
+    machine.kernels.geglu(gate, up, group.count * kPanel);
+    for (int i = 0; i < group.count; ++i) {
+      inner.store(group.first + i, task % blocks, gate + i * kPanel, kPanel);
+    }
+  });
+}
+
+// A task owns some columns of every row and adds the experts in order: no two threads share a sum.
+void contract(const Machine& machine, const Activations& inner, const Slots& slots, int panels,
+              int rows, int width, float* out) {
+  constexpr int kColumns = kPanelsPerTask * kPanel;
+  machine.for_ranges(panels, kPanelsPerTask, [&](int begin, int end) {
+    thread_local Scratch scratch;
+    float* sums = scratch.take<float>(size_t(rows) * kColumns);
+    std::fill_n(sums, size_t(rows) * kColumns, 0.0f);
+    for (size_t g = 0; g < slots.groups.size(); ++g) {
+      const Group& group = slots.groups[g];
+      const size_t following = slots.groups[(g + 1) % slots.groups.size()].expert * panels + begin;
+      int listed[kRowTile];
+      std::iota(listed, listed + group.count, group.first);
+      for (int panel = begin; panel < end; ++panel) {
+        const size_t index = group.expert * panels + panel;
+        alignas(64) float tile[kRowTile * kPanel];
+        inner.multiply(listed, group.count, index, panel + 1 < end ? index + 1 : following, tile);
+        for (int i = 0; i < group.count; ++i) {
+          float* sum = sums + size_t(slots.rows[listed[i]]) * kColumns + (panel - begin) * kPanel;
+          const float weight = slots.weights[listed[i]];
+          for (int column = 0; column < kPanel; ++column) {
+            sum[column] += weight * tile[i * kPanel + column];
+          }
+        }
+      }
+    }
+    const int kept = std::min(kColumns, width - begin * kPanel);
+    for (size_t row = 0; row < size_t(rows); ++row) {
+      std::copy_n(sums + row * kColumns, kept, out + row * width + begin * kPanel);
+    }
+  });
+}
+
+}  // namespace
+
+std::vector<Choice> route(const Machine& machine, const float* logits, const float* expert_scales,
+                          int rows, int experts, int top_k) {
+  std::vector<Choice> choices(size_t(rows) * top_k);
+  machine.for_ranges(rows, 32, [&](int begin, int end) {
+    for (int row = begin; row < end; ++row) {
+      Choice* top = &choices[size_t(row) * top_k];
+      choose_top(logits + size_t(row) * experts, experts, top_k, top);
+      const float peak = top[0].weight;
+      float total = 0;
+      for (int i = 0; i < top_k; ++i) total += top[i].weight = std::exp(top[i].weight - peak);
+      for (int i = 0; i < top_k; ++i) top[i].weight *= expert_scales[top[i].expert] / total;
+    }
+  });
+  return choices;
+}
+
+void mix_experts(const Machine& machine, const float* x, int rows, int width,
+                 const ExpertWeights& weights, const std::vector<Choice>& choices, int top_k,
+                 float* out) {
+  static_assert(kPanel == kBlock, "one panel of gates becomes one block of the down projection");
+  thread_local Scratch input_scratch, inner_scratch;
+  const Slots slots = sort_by_expert(choices, weights.experts, top_k);
+  const Activations input(machine.kernels, weights.gate_up, rows, input_scratch);
+  const Activations inner(machine.kernels, weights.down, choices.size(), inner_scratch);
+  input.store_all(machine, x, rows, width);
+  expand(machine, input, slots, weights.down.blocks, inner);
+  contract(machine, inner, slots, weights.down.panels, rows, width, out);
+}
+
+}  // namespace gemkiln

@@ -1,0 +1,102 @@
+#include "ort/call.h"
+
+#include <exception>
+#include <mutex>
+#include <stdexcept>
+
+namespace gemkiln::ort {
+namespace {
+
+std::string describe(const Shape& shape) {
+  std::string text;
+  for (const int64_t size : shape) {
+    if (!text.empty()) text += ", ";
+    text += size == kAnySize ? "any" : std::to_string(size);
+  }
+  return "[" + text + "]";
+}
+
+}  // namespace
+
+void check(const Api& api, Status* status) {
+  if (!status) return;
+  const std::string message = api.GetErrorMessage(status);
+  api.ReleaseStatus(status);
+  throw std::runtime_error(message);
+}
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+int Attributes::integer(const char* name) const {
+  int64_t value;
+  check(api, api.KernelInfoGetAttribute_int64(info, name, &value));
+  return value;
+}
+
+float Attributes::real(const char* name) const {
+  float value;
+  check(api, api.KernelInfoGetAttribute_float(info, name, &value));
+  return value;
+}
+
+Call::Call(const Api& api, KernelContext* context, const Kernels& kernels)
+    : machine{kernels, [this](int count, const Task& task) { parallel(count, task); }},
+      api_(api),
+      context_(context) {}
+
+Tensor Call::input(size_t index, const Shape& shape) const {
+  const Value* value;
+  check(api_, api_.KernelContext_GetInput(context_, index, &value));
+  ShapeInfo* raw_info;
+  check(api_, api_.GetTensorTypeAndShape(value, &raw_info));
+  const std::unique_ptr<ShapeInfo, void (*)(ShapeInfo*)> info(raw_info,
+                                                              api_.ReleaseTensorTypeAndShapeInfo);
+  size_t rank;
+  check(api_, api_.GetDimensionsCount(info.get(), &rank));
+  void* data;
+  check(api_, api_.GetTensorMutableData(const_cast<Value*>(value), &data));
+  Tensor tensor{data, Type::kAny, Shape(rank)};
+  check(api_, api_.GetTensorElementType(info.get(), &tensor.type));
+  check(api_, api_.GetDimensions(info.get(), tensor.shape.data(), rank));
+  const auto fits = [](int64_t wanted, int64_t size) {
+    return wanted == kAnySize || wanted == size;
+  };
+  if (!std::ranges::equal(shape, tensor.shape, fits)) {
+    throw std::invalid_argument("input " + std::to_string(index) + " has shape " +
+                                describe(tensor.shape) + ", not " + describe(shape));
+  }
+  return tensor;
+}
+
+void* Call::allocate(size_t index, const Shape& shape) const {
+  Value* value;
+  check(api_, api_.KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
+  require(value, "every output must be named");
+  void* data;
+  check(api_, api_.GetTensorMutableData(value, &data));
+  return data;
+}
+
+// An exception may not leave a pool thread, so it is carried back to the caller.
+void Call::parallel(int count, const Task& task) const {
+  struct Job {
+    const Task& task;
+    std::mutex mutex;
+    std::exception_ptr error;
+  } job{task, {}, nullptr};
+  const auto run = [](void* data, size_t index) {
+    Job& shared = *static_cast<Job*>(data);
+    try {
+      shared.task(index);
+    } catch (...) {
+      const std::lock_guard lock(shared.mutex);
+      shared.error = std::current_exception();
+    }
+  };
+  check(api_, api_.KernelContext_ParallelFor(context_, run, count, 0, &job));
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+}  // namespace gemkiln::ort

@@ -1,0 +1,87 @@
+// Linear, GatedMlp, Experts and RmsNorm. docs/operators.md describes their inputs.
+#include "cpu/experts.h"
+#include "ort/call.h"
+
+namespace gemkiln::ort {
+namespace {
+
+// The last three axes are [panels, blocks, the elements of one block].
+Matrix as_matrix(const Tensor& tensor) {
+  const int rank = tensor.shape.size();
+  const auto matrix = [&](Format format) {
+    return Matrix{tensor.data, format, tensor.size(rank - 3), tensor.size(rank - 2)};
+  };
+  const size_t block = tensor.size(rank - 1);
+  if (tensor.type == Type::kUint8 && block == sizeof(WeightBlock<4>)) return matrix(Format::kInt4);
+  if (tensor.type == Type::kUint8 && block == sizeof(WeightBlock<8>)) return matrix(Format::kInt8);
+  require((tensor.type == Type::kFloat || tensor.type == Type::kBf16) && block == kBlock * kPanel,
+          "the weights are not in a packed format");
+  return matrix(tensor.type == Type::kFloat ? Format::kFloat : Format::kBf16);
+}
+
+Compute create_linear(const Attributes& attributes) {
+  return [columns = attributes.integer("columns")](const Call& call) {
+    const Tensor x = call.input(0, {kAnySize, kAnySize});
+    const int rows = x.size(0), width = x.size(1);
+    const Tensor weights =
+        call.input(1, {divide_up(columns, kPanel), divide_up(width, kBlock), kAnySize});
+    linear(call.machine, x.as<float>(), rows, width, as_matrix(weights), columns,
+           call.output<float>(0, {rows, columns}));
+  };
+}
+
+void run_experts(const Call& call, const Tensor& x, int experts, const std::vector<Choice>& choices,
+                 int top_k) {
+  const int rows = x.size(0), width = x.size(1);
+  const Tensor down = call.input(2, {experts, divide_up(width, kPanel), kAnySize, kAnySize});
+  const Tensor gate_up =
+      call.input(1, {experts, 2 * down.size(2), divide_up(width, kBlock), kAnySize});
+  mix_experts(call.machine, x.as<float>(), rows, width,
+              {as_matrix(gate_up), as_matrix(down), experts}, choices, top_k,
+              call.output<float>(0, x.shape));
+}
+
+Compute create_gated_mlp(const Attributes&) {
+  return [](const Call& call) {
+    const Tensor x = call.input(0, {kAnySize, kAnySize});
+    run_experts(call, x, 1, std::vector<Choice>(x.size(0), {0, 1}), 1);
+  };
+}
+
+Compute create_experts(const Attributes& attributes) {
+  return [top_k = attributes.integer("top_k")](const Call& call) {
+    const Tensor x = call.input(0, {kAnySize, kAnySize});
+    const Tensor logits = call.input(3, {x.size(0), kAnySize});
+    const int experts = logits.size(1);
+    require(top_k >= 1 && top_k <= experts, "top_k must be from 1 to the number of experts");
+    const float* scales = call.input(4, {experts}).as<float>();
+    run_experts(call, x, experts,
+                route(call.machine, logits.as<float>(), scales, x.size(0), experts, top_k), top_k);
+  };
+}
+
+Compute create_rms_norm(const Attributes& attributes) {
+  return [epsilon = attributes.real("epsilon")](const Call& call) {
+    const Tensor x = call.input(0, {kAnySize, kAnySize});
+    const size_t width = x.size(1);
+    const float* weight = call.input(1, {x.size(1)}).as<float>();
+    float* out = call.output<float>(0, x.shape);
+    call.machine.for_ranges(x.size(0), 8, [&](size_t begin, size_t end) {
+      for (size_t at = begin * width; at < end * width; at += width) {
+        call.machine.kernels.rms_norm(x.as<float>() + at, weight, width, epsilon, out + at);
+      }
+    });
+  };
+}
+
+}  // namespace
+
+std::vector<Operator> matrix_operators() {
+  using enum Type;
+  return {{"Linear", {kFloat, kAny}, {kFloat}, create_linear},
+          {"GatedMlp", {kFloat, kAny, kAny}, {kFloat}, create_gated_mlp},
+          {"Experts", {kFloat, kAny, kAny, kFloat, kFloat}, {kFloat}, create_experts},
+          {"RmsNorm", {kFloat, kFloat}, {kFloat}, create_rms_norm}};
+}
+
+}  // namespace gemkiln::ort

@@ -1,0 +1,51 @@
+#include "simd/dispatch.h"
+
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace gemkiln {
+namespace {
+
+std::vector<Kernels> detect() {
+  std::vector<Kernels> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) sets.push_back(avx512_bf16_kernels());
+    sets.push_back(avx512_kernels());
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    sets.push_back(avx2_kernels());
+  }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(neon_kernels());
+#elif defined(__aarch64__) && defined(__APPLE__)
+  sets.push_back(neon_kernels());
+#endif
+  sets.push_back(scalar_kernels());
+  return sets;
+}
+
+}  // namespace
+
+const std::vector<Kernels>& supported_kernels() {
+  static const std::vector<Kernels> sets = detect();
+  return sets;
+}
+
+const Kernels& chosen_kernels() {
+  const char* variable = std::getenv("GEMKILN_ISA");
+  const std::string wanted = variable ? variable : "";
+  for (const Kernels& set : supported_kernels()) {
+    if (wanted.empty() || wanted == set.name) return set;
+  }
+  throw std::invalid_argument("this processor cannot run GEMKILN_ISA=" + wanted);
+}
+
+}  // namespace gemkiln

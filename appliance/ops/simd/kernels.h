@@ -1,0 +1,90 @@
+// The micro-kernels that each instruction set provides, and the data layouts they read.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gemkiln {
+
+// Weights are stored in panels of kPanel output columns; scales cover kBlock inputs.
+inline constexpr int kPanel = 32;
+inline constexpr int kBlock = 32;
+
+enum class Bf16 : uint16_t {};
+
+// One block of one panel. Codes are unsigned, with kZero standing for 0. Each of the 8 groups
+// holds 4 consecutive inputs per column, which is what a dot-product instruction takes.
+template <int Bits>
+struct WeightBlock {
+  static constexpr int kZero = 1 << (Bits - 1);
+  // 8 bits: [column][input]. 4 bits: the same for columns 0-15 in the low nibbles, 16-31 high.
+  uint8_t codes[kBlock / 4][kPanel * 4 * Bits / 8];
+  Bf16 scales[kPanel];
+};
+
+struct ActivationBlock {
+  int8_t codes[kBlock];
+  float scale;
+  int32_t bias;  // -kZero * sum(codes): cancels the offset of unsigned weight codes
+};
+
+// Memory that a kernel pulls towards the cache while it computes: `lines` cache lines per block.
+struct Prefetch {
+  const char* next;
+  int lines;
+};
+
+struct ExpSums {
+  float weights;    // sum of e^z
+  float exponents;  // sum of z * e^z
+};
+
+struct Tail {
+  float mass;
+  int64_t count;
+};
+
+// Every product kernel fills out[row][0..kPanel) for `count` rows, summing in input order, so an
+// element does not depend on which rows it was computed with.
+template <int Bits>
+using QuantizedProduct = void(const ActivationBlock* const* rows, int count,
+                              const WeightBlock<Bits>* panel, int blocks, float* out,
+                              const void* next_panel);
+template <typename T>
+using FloatProduct = void(const float* const* rows, int count, const T* panel, size_t panel_stride,
+                          int depth, float* out, size_t out_stride, bool accumulate);
+template <typename T>
+using AddRows = void(const T* table, size_t stride, const int32_t* ids, const float* weights,
+                     int count, float* sum, int width);
+
+struct Kernels {
+  const char* name;
+  QuantizedProduct<4>* product_int4;
+  QuantizedProduct<8>* product_int8;
+  FloatProduct<float>* product_f32;
+  FloatProduct<Bf16>* product_bf16;
+  // Both sides in bf16, the panel as [depth / 2][kPanel][2]. Null without such an instruction.
+  void (*product_pairs)(const Bf16* rows, size_t stride, int count, const Bf16* panel, int depth,
+                        float* out);
+  AddRows<float>* add_rows_f32;
+  AddRows<Bf16>* add_rows_bf16;
+  void (*quantize)(const float* x, int blocks, int zero, ActivationBlock* out);
+  void (*widen)(const Bf16* x, size_t n, float* out);
+  void (*geglu)(float* gate, const float* up, size_t n);
+  void (*soft_cap)(float* x, size_t n, float cap);
+  void (*scale)(float* x, size_t n, float factor);
+  // out = x / sqrt(mean(x^2) + epsilon) * weight; the weight may be null.
+  void (*rms_norm)(const float* x, const float* weight, size_t n, float epsilon, float* out);
+  float (*max)(const float* x, size_t n);
+  // out = e^z with z = (x - shift) * factor, for x <= shift.
+  ExpSums (*exp)(const float* x, size_t n, float shift, float factor, float* out);
+  Tail (*below)(const float* x, size_t n, float threshold);
+};
+
+Kernels scalar_kernels();
+Kernels avx2_kernels();
+Kernels avx512_kernels();
+Kernels avx512_bf16_kernels();
+Kernels neon_kernels();
+
+}  // namespace gemkiln

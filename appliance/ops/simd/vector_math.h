@@ -1,0 +1,161 @@
+// Elementwise kernels, written once for every vector width.
+//
+// The including file first defines Vec, kLanes, splat, fma, load (of bf16), sum_lanes, max_lanes.
+#pragma once
+
+#include "simd/bf16.h"
+#include "simd/tiling.h"
+
+namespace gemkiln {
+namespace {
+
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer
+
+inline Vec load(const float* x) {
+  Vec value;
+  __builtin_memcpy(&value, x, sizeof value);
+  return value;
+}
+
+inline void store(float* out, Vec value) { __builtin_memcpy(out, &value, sizeof value); }
+
+// Loads and stores the first `count` lanes, for the end of an array.
+struct Part {
+  size_t count;
+  template <typename T>
+  Vec read(const T* x, float fill = 0) const {
+    Vec value = splat(fill);
+    for (size_t i = 0; i < count; ++i) value[i] = to_float(x[i]);
+    return value;
+  }
+  void write(float* out, Vec value) const {
+    for (size_t i = 0; i < count; ++i) out[i] = value[i];
+  }
+};
+
+struct Whole {
+  template <typename T>
+  Vec read(const T* x, float = 0) const {
+    return load(x);
+  }
+  void write(float* out, Vec value) const { store(out, value); }
+};
+
+template <typename Body>
+inline void for_each_vector(size_t n, const Body& body) {
+  size_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, Whole{});
+  if (i < n) body(i, Part{n - i});
+}
+
+// Both pass a NaN in `x` through, so that a fault reaches the output.
+inline Vec at_least(Vec x, Vec floor) { return x < floor ? floor : x; }
+inline Vec at_most(Vec x, Vec ceiling) { return x > ceiling ? ceiling : x; }
+
+// e^x to about 2 ulp; exactly 0 below e^-80, where products would turn subnormal and slow.
+inline Vec exponential(Vec x) {
+  const Vec clamped = at_most(at_least(x, splat(-80)), splat(80));
+  const Vec shifted = fma(clamped, splat(1.44269504f), splat(kRounder));
+  const Vec octaves = shifted - kRounder;
+  const Vec rest = fma(octaves, splat(2.12194440e-4f), fma(octaves, splat(-0.693359375f), clamped));
+  constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  Vec series = splat(1.0f / 5040);
+  GEMKILN_UNROLL
+  for (const float coefficient : kTaylor) series = fma(series, rest, splat(coefficient));
+  const Vec power = (Vec)((((Ints)shifted + 127) & 0xFF) << 23);
+  return x < splat(-80) ? Vec{} : series * power;
+}
+
+void quantize(const float* x, int blocks, int zero, ActivationBlock* out) {
+  for (int b = 0; b < blocks; ++b, x += kBlock) {
+    Vec peaks{}, sums{};
+    for (int i = 0; i < kBlock; i += kLanes) {
+      peaks = at_least(peaks, (Vec)((Ints)load(x + i) & 0x7FFFFFFF));
+    }
+    const float peak = max_lanes(peaks);
+    const float inverse = peak > 1e-30f ? 127 / peak : 0;
+    for (int i = 0; i < kBlock; i += kLanes) {
+      const Vec shifted = load(x + i) * inverse + kRounder;
+      const Bytes codes = __builtin_convertvector((Ints)shifted, Bytes);
+      __builtin_memcpy(out[b].codes + i, &codes, sizeof codes);
+      sums += shifted - kRounder;
+    }
+    const float sum = sum_lanes(sums);
+    const bool finite = sum == sum;
+    out[b].scale = finite ? peak / 127 : sum;
+    out[b].bias = finite ? -zero * static_cast<int>(sum) : 0;
+  }
+}
+
+void widen(const Bf16* x, size_t n, float* out) {
+  for_each_vector(n, [&](size_t i, auto lanes) { lanes.write(out + i, lanes.read(x + i)); });
+}
+
+// 0.5 * (1 + tanh(u)) equals 1 / (1 + e^-2u).
+void geglu(float* gate, const float* up, size_t n) {
+  for_each_vector(n, [&](size_t i, auto lanes) {
+    const Vec x = lanes.read(gate + i);
+    const Vec minus_2u = x * fma(x * x, splat(-0.0713548163f), splat(-1.5957691216f));
+    lanes.write(gate + i, x / (1 + exponential(minus_2u)) * lanes.read(up + i));
+  });
+}
+
+void soft_cap(float* x, size_t n, float cap) {
+  for_each_vector(n, [&](size_t i, auto lanes) {
+    lanes.write(x + i, cap - 2 * cap / (1 + exponential(lanes.read(x + i) * (2 / cap))));
+  });
+}
+
+void scale(float* x, size_t n, float factor) {
+  for_each_vector(n, [&](size_t i, auto lanes) { lanes.write(x + i, lanes.read(x + i) * factor); });
+}
+
+void rms_norm(const float* x, const float* weight, size_t n, float epsilon, float* out) {
+  Vec squares{};
+  for_each_vector(n, [&](size_t i, auto lanes) {
+    const Vec value = lanes.read(x + i);
+    squares = fma(value, value, squares);
+  });
+  const float inverse = 1 / __builtin_sqrtf(sum_lanes(squares) / n + epsilon);
+  for_each_vector(n, [&](size_t i, auto lanes) {
+    const Vec normed = lanes.read(x + i) * inverse;
+    lanes.write(out + i, weight ? normed * lanes.read(weight + i) : normed);
+  });
+}
+
+float max(const float* x, size_t n) {
+  Vec peaks = splat(-kInfinity);
+  for_each_vector(
+      n, [&](size_t i, auto lanes) { peaks = at_least(peaks, lanes.read(x + i, -kInfinity)); });
+  return max_lanes(peaks);
+}
+
+ExpSums exp(const float* x, size_t n, float shift, float factor, float* out) {
+  Vec weights{}, exponents{};
+  for_each_vector(n, [&](size_t i, auto lanes) {
+    // Finite, or minus infinity times a weight of 0 would be NaN.
+    const Vec z = at_least((lanes.read(x + i, -kInfinity) - shift) * factor, splat(-100));
+    const Vec weight = exponential(z);
+    lanes.write(out + i, weight);
+    weights += weight;
+    exponents = fma(z, weight, exponents);
+  });
+  return {sum_lanes(weights), sum_lanes(exponents)};
+}
+
+Tail below(const float* x, size_t n, float threshold) {
+  Vec mass{}, count{};
+  for_each_vector(n, [&](size_t i, auto lanes) {
+    const Vec value = lanes.read(x + i, kInfinity);
+    mass += value < threshold ? value : Vec{};
+    count += value < threshold ? splat(1) : Vec{};
+  });
+  return {sum_lanes(mass), static_cast<int64_t>(sum_lanes(count))};
+}
+
+}  // namespace
+}  // namespace gemkiln
