@@ -1,0 +1,1 @@
+"""The bundle format: all that the exporter and the runtime share."""

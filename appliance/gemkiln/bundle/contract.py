@@ -1,0 +1,117 @@
+"""The graphs' inputs and outputs: the exporter declares these, and the runtime checks and feeds
+them. docs/bundle.md gives their meaning.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.model import Attention, LayerKind, Model, TextModel
+
+DOMAIN = "ai.gemkiln"
+PAGE_TOKENS = 64
+DRAW_BLOCK = 512
+NOISE_KEY = 0x9E3C6B5AD7F41A2B
+
+
+class Element(IntEnum):
+    """ONNX's own numbers and names for element types."""
+
+    FLOAT = 1
+    INT32 = 6
+    UINT64 = 13
+    BFLOAT16 = 16
+
+
+class RowKind(IntEnum):
+    TEXT = 0
+    IMAGE = 1
+    CANVAS = 2
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    element: Element
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+def page_table(kind: LayerKind) -> str:
+    return f"{kind}_page_table"
+
+
+def visible(kind: LayerKind) -> str:
+    return f"{kind}_visible"
+
+
+def updated(cache: str) -> str:
+    return f"updated_{cache}"
+
+
+def cache_ports(index: int, layer: Attention, precision: Precision) -> tuple[Port, Port]:
+    element = Element.FLOAT if precision == "full" else Element.BFLOAT16
+    pages = (f"{layer.kind}_pages", layer.kv_heads)
+    return (
+        Port(f"keys_{index}", element, (*pages, layer.head_size, PAGE_TOKENS)),
+        Port(f"values_{index}", element, (*pages, PAGE_TOKENS, layer.head_size)),
+    )
+
+
+def backbone(text: TextModel, precision: Precision) -> Signature:
+    per_row = ("token_ids", "row_kinds", "positions", "sequences", "writes")
+    caches = [
+        port
+        for index, layer in enumerate(text.layers)
+        for port in cache_ports(index, layer, precision)
+    ]
+    return Signature(
+        inputs=(
+            *(Port(name, Element.INT32, ("rows",)) for name in per_row),
+            Port("vectors", Element.FLOAT, ("rows", text.width)),
+            *(Port(visible(kind), Element.INT32, ("rows", 4)) for kind in text.kinds),
+            *(Port(page_table(kind), Element.INT32, ("tables", "slots")) for kind in text.kinds),
+            *caches,
+        ),
+        outputs=(
+            Port("hidden", Element.FLOAT, ("rows", text.width)),
+            *(Port(updated(port.name), port.element, port.shape) for port in caches),
+        ),
+    )
+
+
+def head(text: TextModel) -> Signature:
+    chosen = ("chosen",)
+    return Signature(
+        inputs=(
+            Port("hidden", Element.FLOAT, ("rows", text.width)),
+            Port("chosen_rows", Element.INT32, chosen),
+            Port("temperature", Element.FLOAT, chosen),
+            Port("draw_temperature", Element.FLOAT, chosen),
+            Port("top_k", Element.INT32, chosen),
+            Port("top_p", Element.FLOAT, chosen),
+            Port("counters", Element.UINT64, chosen),
+            Port("dropped_mass", Element.FLOAT, chosen),
+        ),
+        outputs=(
+            Port("argmax", Element.INT32, chosen),
+            Port("drawn", Element.INT32, chosen),
+            Port("entropy", Element.FLOAT, chosen),
+            Port("soft_embedding", Element.FLOAT, ("chosen", text.width)),
+        ),
+    )
+
+
+def vision(model: Model) -> Signature:
+    return Signature(
+        inputs=(
+            Port("pixels", Element.FLOAT, ("patches", 3 * model.vision.patch_size**2)),
+            Port("patch_positions", Element.INT32, ("patches", 2)),
+        ),
+        outputs=(Port("soft_tokens", Element.FLOAT, ("tokens", model.text.width)),),
+    )

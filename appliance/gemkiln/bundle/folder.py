@@ -1,0 +1,31 @@
+"""A bundle on disk, opened and checked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemkiln.bundle.integrity import check_files
+from gemkiln.bundle.manifest import MODEL_FILE, Manifest, read_manifest
+from gemkiln.bundle.model import Model
+from gemkiln.errors import BundleError
+from gemkiln.home import find_model
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    model: Model
+
+
+def open_bundle(model: str | Path, *, trust_stamps: bool = True) -> Bundle:
+    try:
+        folder = find_model(model)
+        manifest = read_manifest(folder)
+        check_files(folder, manifest, trust_stamps=trust_stamps)
+        description = Model.model_validate_json((folder / MODEL_FILE).read_bytes())
+    except OSError as error:
+        raise BundleError(
+            f"Cannot read {error.filename or model}: {error.strerror}. "
+            "Check the path, the disk and the permissions."
+        ) from error
+    return Bundle(folder.resolve(), manifest, description)

@@ -1,0 +1,89 @@
+"""The manifest, and the names of a bundle's files."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import StringConstraints, ValidationError
+
+from gemkiln.bundle.model import Record
+from gemkiln.errors import BundleError
+
+FORMAT_VERSION = 1
+
+MANIFEST_FILE = "manifest.json"
+MODEL_FILE = "model.json"
+TOKENIZER_FILE = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+BACKBONE_FILE = "backbone.onnx"
+HEAD_FILE = "head.onnx"
+VISION_FILE = "vision.onnx"
+REQUIRED_FILES = (MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE, BACKBONE_FILE, HEAD_FILE, VISION_FILE)
+
+Precision = Literal["q4", "q8", "full"]
+FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
+
+
+class Source(Record):
+    name: str
+    revision: str | None = None
+
+
+class Checksum(Record):
+    size: int
+    sha256: str
+
+
+class Manifest(Record):
+    format_version: int
+    exporter_version: str
+    architecture: Literal["diffusion_gemma"]
+    source: Source
+    target: Literal["cpu"]
+    precision: Precision
+    files: dict[FileName, Checksum]
+
+
+def damaged(folder: Path, fault: str) -> BundleError:
+    return BundleError(
+        f"The bundle {folder} is damaged: {fault}. Copy it again, or remove it and export again."
+    )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        fields = json.loads((folder / MANIFEST_FILE).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise _not_a_bundle(folder) from None
+    except ValueError:
+        raise damaged(folder, f"{MANIFEST_FILE} is not valid JSON") from None
+    # The version comes first: a newer manifest need not have today's fields.
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise BundleError(
+            f"The bundle {folder} has format version {version}, and this gemkiln reads up to "
+            f"{FORMAT_VERSION}. Upgrade gemkiln, or export the checkpoint again with this one."
+        )
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"])) or "content"
+        raise damaged(folder, f"{MANIFEST_FILE} has no valid {field}") from None
+    for name in REQUIRED_FILES:
+        if name not in manifest.files:
+            raise damaged(folder, f"{MANIFEST_FILE} does not list {name}")
+    return manifest
+
+
+def _not_a_bundle(folder: Path) -> BundleError:
+    if (folder / BACKBONE_FILE).exists():
+        return damaged(folder, f"{MANIFEST_FILE} is missing")
+    if (folder / "config.json").exists():
+        return BundleError(
+            f"{folder} is a checkpoint, not a bundle. "
+            f"Export it first: `gemkiln export {folder} -o DIR`."
+        )
+    return BundleError(
+        f"{folder} is not a gemkiln bundle, which is a folder with a {MANIFEST_FILE}. "
+        "Make one from a safetensors checkpoint with `gemkiln export SOURCE -o DIR`."
+    )

@@ -1,0 +1,87 @@
+"""What a bundle records about its model, independent of the target it was lowered for."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+LayerKind = Literal["sliding", "global"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Rotary(Record):
+    """Pair i turns at `theta ** (-2 * i / span) / factor`; pairs from `pairs` on do not turn."""
+
+    theta: float
+    span: PositiveInt
+    pairs: NonNegativeInt
+    factor: float = 1.0
+
+
+class Attention(Record):
+    kind: LayerKind
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_size: PositiveInt
+    has_values: bool
+    rotary: Rotary
+
+
+class TextModel(Record):
+    vocabulary: PositiveInt
+    width: PositiveInt
+    mlp_width: PositiveInt
+    experts: PositiveInt
+    experts_per_token: PositiveInt
+    expert_width: PositiveInt
+    layers: tuple[Attention, ...]
+    window: PositiveInt
+    max_context: PositiveInt
+    epsilon: float
+    soft_cap: NonNegativeFloat
+    bidirectional_images: bool
+
+    @property
+    def kinds(self) -> tuple[LayerKind, ...]:
+        return tuple(dict.fromkeys(layer.kind for layer in self.layers))
+
+
+class VisionModel(Record):
+    width: PositiveInt
+    mlp_width: PositiveInt
+    layers: NonNegativeInt
+    attention: Attention
+    patch_size: PositiveInt
+    pool_size: PositiveInt
+    max_position: PositiveInt
+    epsilon: float
+    standardize: bool
+
+
+class Tokens(Record):
+    end: tuple[int, ...]
+    image: int
+    image_start: int
+    image_end: int
+    template_names: dict[str, str]
+
+
+class Denoising(Record):
+    """The defaults are the published checkpoint's, and transformers' where one gives none."""
+
+    canvas_length: PositiveInt = 256
+    max_steps: PositiveInt = 48
+    min_temperature: NonNegativeFloat = 0.4
+    max_temperature: NonNegativeFloat = 0.8
+    entropy_bound: NonNegativeFloat = 0.1
+    confidence_threshold: NonNegativeFloat = 0.005
+    stable_steps: NonNegativeInt = 1
+
+
+class Model(Record):
+    text: TextModel
+    vision: VisionModel
+    tokens: Tokens
+    denoising: Denoising

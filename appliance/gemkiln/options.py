@@ -1,0 +1,65 @@
+"""A request's options, checked."""
+
+import difflib
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from gemkiln.errors import RequestError
+
+ImageTokens = Literal[70, 140, 280, 560, 1120]
+IMAGE_BUDGETS: tuple[int, ...] = get_args(ImageTokens)
+
+# Options of the interface that this version cannot honour, with the values that ask for nothing.
+UNAVAILABLE: dict[str, tuple[object, ...]] = {
+    "tools": ([], ()),
+    "schema": (),
+    "draft_tokens": (0,),
+    "mode": ("diffusion",),
+}
+
+
+class Options(BaseModel):
+    """None stands for the checkpoint's own setting, or for no limit."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    max_tokens: int | None = Field(None, ge=1)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    seed: int = Field(default_factory=lambda: secrets.randbits(32))
+    thinking: bool = False
+    image_tokens: ImageTokens = 280
+    max_steps: int | None = Field(None, ge=1)
+    entropy_bound: float | None = Field(None, ge=0)
+    confidence_threshold: float | None = Field(None, ge=0)
+    canvas_length: int | None = Field(None, ge=1, le=1024)
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_k: int = Field(0, ge=0, lt=2**31)
+    top_p: float = Field(1.0, gt=0, le=1)
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    for name, value in given.items():
+        if name in UNAVAILABLE:
+            if value is not None and value not in UNAVAILABLE[name]:
+                raise RequestError(
+                    f"This version of gemkiln cannot honour {name}={value!r:.60}. Leave it out."
+                )
+        elif name not in Options.model_fields:
+            close = difflib.get_close_matches(name, Options.model_fields, 1)
+            raise RequestError(
+                f"There is no option '{name}'. Use {', '.join(close or Options.model_fields)}."
+            )
+    fields = {name: value for name, value in given.items() if value is not None}
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    try:
+        return Options.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        advice = fault["msg"].replace("Input should", "It should")
+        raise RequestError(
+            f"{fault['loc'][0]}={fault['input']!r:.60} cannot be used. {advice}."
+        ) from None

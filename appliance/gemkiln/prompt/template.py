@@ -1,0 +1,85 @@
+"""Renders a conversation with the checkpoint's chat template, so that users' text stays text."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from gemkiln.errors import RequestError
+from gemkiln.prompt.messages import Turn
+from gemkiln.prompt.vocabulary import Vocabulary
+
+PRIVATE_USE = range(0xF0000, 0x110000)
+
+
+def compile_template(source: str) -> Template:
+    """In a sandbox, with the whitespace rules and helpers that chat templates expect."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.globals["raise_exception"] = raise_exception
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    return environment.from_string(source)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, names: Mapping[str, str], vocabulary: Vocabulary) -> None:
+        self._template = compile_template(source)
+        self._names = names
+        self._vocabulary = vocabulary
+        longest_first = sorted(vocabulary.markers, key=len, reverse=True)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._openers = sorted({marker[0] for marker in vocabulary.markers})
+
+    def encode(self, turns: Sequence[Turn], *, thinking: bool) -> list[int]:
+        """Token ids, with one image marker for each picture.
+
+        While the template runs, each character that could begin a marker is swapped for one that
+        the conversation does not use. Every marker in the result is then the template's own.
+        """
+        used = {c for turn in turns for part in turn.parts if isinstance(part, str) for c in part}
+        unused = (code for code in PRIVATE_USE if chr(code) not in used)
+        hide = dict(zip(map(ord, self._openers), unused, strict=False))
+        if len(hide) < len(self._openers):
+            raise RequestError("The prompt holds every private-use character. Remove some.")
+        restore = {stand_in: opener for opener, stand_in in hide.items()}
+        ids: list[int] = []
+        rendered = self._render([_message(turn, hide) for turn in turns], thinking)
+        for index, piece in enumerate(self._marker.split(rendered)):
+            if index % 2:
+                ids.append(self._vocabulary.markers[piece])
+            elif piece:
+                ids += self._vocabulary.encode_text(piece.translate(restore))
+        return ids
+
+    def _render(self, messages: list[dict[str, Any]], thinking: bool) -> str:
+        try:
+            return self._template.render(
+                self._names, messages=messages, add_generation_prompt=True, enable_thinking=thinking
+            )
+        except (TemplateError, TypeError) as error:
+            raise RequestError(
+                f"The model's chat template refused these messages: {error}. "
+                "Check their roles and order."
+            ) from error
+
+
+def _message(turn: Turn, hide: Mapping[int, int]) -> dict[str, Any]:
+    if isinstance(turn.content, str):
+        return {"role": turn.role, "content": turn.content.translate(hide)}
+    parts = [
+        {"type": "text", "text": part.translate(hide)}
+        if isinstance(part, str)
+        else {"type": "image"}
+        for part in turn.content
+    ]
+    return {"role": turn.role, "content": parts}

@@ -1,0 +1,31 @@
+"""The tokenizer, with markers kept apart from text in both directions."""
+
+import re
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    added = tokenizer.get_added_tokens_decoder()
+    return {token.content: token_id for token_id, token in added.items() if token.special}
+
+
+class Vocabulary:
+    def __init__(self, path: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(path))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True
+        self.markers = special_tokens(self._tokenizer)
+
+    def encode_text(self, text: str) -> list[int]:
+        """A marker that is spelled out in `text` becomes ordinary tokens."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text: nothing for a marker, and maybe part of a character."""
+        byte = BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token_id) or "")
+        return bytes.fromhex(byte[1]) if byte else str(self._tokenizer.decode([token_id])).encode()

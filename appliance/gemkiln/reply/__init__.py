@@ -1,0 +1,1 @@
+"""From generated token ids to thinking and text."""

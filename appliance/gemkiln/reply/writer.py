@@ -1,0 +1,63 @@
+"""Collects a reply from its tokens, and decides where it ends."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from gemkiln.events import Delta, FinishReason
+from gemkiln.reply.channels import ChannelSplitter, Piece
+
+
+class ReplyWriter:
+    def __init__(
+        self,
+        splitter: ChannelSplitter,
+        end_tokens: Collection[int],
+        stop_strings: Sequence[str],
+        limit: int,
+    ) -> None:
+        self._splitter = splitter
+        self._end_tokens = end_tokens
+        self._stop_strings = stop_strings
+        self._longest_stop = max(map(len, stop_strings), default=0)
+        self._limit = limit
+        self._sent_text = self._sent_thinking = 0
+        self.token_ids: list[int] = []
+        self.text = self.thinking = ""
+        self.finish_reason: FinishReason | None = None
+
+    def extend(self, tokens: Iterable[int]) -> list[Delta]:
+        """Takes tokens up to the reply's end, and returns what has become final."""
+        for token in tokens:
+            self._push(token)
+            if self.finish_reason:
+                break
+        final = len(self.text) - (0 if self.finish_reason else self._possible_stop())
+        thinking, text = self.thinking[self._sent_thinking :], self.text[self._sent_text : final]
+        self._sent_thinking, self._sent_text = len(self.thinking), final
+        return [d for d in (Delta(thinking=thinking), Delta(text=text)) if d.text or d.thinking]
+
+    def _push(self, token: int) -> None:
+        self.token_ids.append(token)
+        ended = token in self._end_tokens
+        if not ended:
+            self._append(self._splitter.push(token))
+        if not self.finish_reason and (ended or len(self.token_ids) == self._limit):
+            self.finish_reason = "stop" if ended else "length"
+            self._append(self._splitter.finish())
+
+    def _append(self, piece: Piece) -> None:
+        channel, text = piece
+        if channel == "thinking":
+            self.thinking += text
+            return
+        searched = max(0, len(self.text) - self._longest_stop)
+        self.text += text
+        found = [at for stop in self._stop_strings if (at := self.text.find(stop, searched)) >= 0]
+        if found:
+            self.text, self.finish_reason = self.text[: min(found)], "stop"
+
+    def _possible_stop(self) -> int:
+        """The length of the text's end that may yet turn out to begin a stop string."""
+        for length in range(min(self._longest_stop, len(self.text)), 0, -1):
+            if any(stop.startswith(self.text[-length:]) for stop in self._stop_strings):
+                return length
+        return 0

@@ -1,0 +1,1 @@
+"""Schedules denoising and runs it on ONNX Runtime."""

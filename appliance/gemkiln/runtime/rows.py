@@ -1,0 +1,83 @@
+"""Packs segments into the backbone's row data. All masking rules are here."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.bundle import contract
+from gemkiln.bundle.contract import RowKind
+from gemkiln.bundle.model import LayerKind, TextModel
+from gemkiln.runtime.pages import NO_PAGE
+from gemkiln.runtime.segments import CanvasPass, Chunk, Segment
+
+RowData = dict[str, NDArray[np.int32]]
+
+
+def pack_rows(segments: Sequence[Segment], text: TextModel) -> RowData:
+    parts = [
+        _rows(segment, sequence, first_row, text)
+        for sequence, (segment, first_row) in enumerate(
+            zip(segments, first_rows(segments), strict=True)
+        )
+    ]
+    packed = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    for kind in text.kinds:
+        tables = [segment.table.pages[kind] for segment in segments]
+        slots = max(map(len, tables))
+        padded = [table + [NO_PAGE] * (slots - len(table)) for table in tables]
+        packed[contract.page_table(kind)] = np.array(padded, np.int32)
+    return packed
+
+
+def first_rows(segments: Sequence[Segment]) -> list[int]:
+    return [int(row) for row in np.cumsum([0, *(len(s.ids) for s in segments[:-1])])]
+
+
+def _rows(segment: Segment, sequence: int, first_row: int, text: TextModel) -> RowData:
+    count = len(segment.ids)
+    is_canvas = isinstance(segment, CanvasPass)
+    rows = {
+        "token_ids": segment.ids,
+        "row_kinds": np.full(count, RowKind.CANVAS if is_canvas else RowKind.TEXT, np.int32),
+        "positions": np.arange(segment.start, segment.start + count, dtype=np.int32),
+        "sequences": np.full(count, sequence, np.int32),
+        "writes": np.full(count, not is_canvas, np.int32),
+    }
+    if isinstance(segment, Chunk):
+        for span in segment.images:
+            rows["row_kinds"][span.start - segment.start : span.end - segment.start] = RowKind.IMAGE
+    for kind in text.kinds:
+        rows[contract.visible(kind)] = (
+            _seen_by_chunk(segment, kind, text)
+            if isinstance(segment, Chunk)
+            else _seen_by_canvas(segment, first_row, kind, text)
+        )
+    return rows
+
+
+def _reach(kind: LayerKind, text: TextModel) -> int:
+    """How many earlier positions a row sees."""
+    return text.window - 1 if kind == "sliding" else np.iinfo(np.int32).max
+
+
+def _seen_by_chunk(chunk: Chunk, kind: LayerKind, text: TextModel) -> NDArray[np.int32]:
+    positions = np.arange(chunk.start, chunk.start + len(chunk.ids))
+    seen = np.zeros((len(positions), 4), np.int32)
+    seen[:, 0] = np.maximum(positions - _reach(kind, text), 0)
+    seen[:, 1] = positions + 1
+    # A picture's tokens all see each other, even beyond the window.
+    for span in chunk.images if text.bidirectional_images else ():
+        picture = seen[span.start - chunk.start : span.end - chunk.start]
+        picture[:, 0] = np.minimum(picture[:, 0], span.start)
+        picture[:, 1] = span.end
+    return seen
+
+
+def _seen_by_canvas(
+    canvas: CanvasPass, first_row: int, kind: LayerKind, text: TextModel
+) -> NDArray[np.int32]:
+    """Every position sees the cache as the first one does, and the whole canvas."""
+    count = len(canvas.ids)
+    seen = [max(canvas.start - _reach(kind, text), 0), canvas.start, first_row, first_row + count]
+    return np.tile(np.array(seen, np.int32), (count, 1))

@@ -1,0 +1,51 @@
+"""Work for the runner: consecutive rows of one sequence."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.prompt.builder import ImageSpan
+from gemkiln.runtime.pages import PageTable
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Tokens that are encoded into the cache: part of a prompt, or a finished canvas."""
+
+    table: PageTable
+    start: int
+    ids: NDArray[np.int32]
+    images: tuple[ImageSpan, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    draw_temperature: float
+    top_k: int
+    top_p: float
+    counters: NDArray[np.uint64]
+    wants_soft_embedding: bool
+
+
+@dataclass(frozen=True)
+class CanvasPass:
+    """One denoising pass, which reads the cache and writes nothing."""
+
+    table: PageTable
+    start: int
+    ids: NDArray[np.int32]
+    soft_embedding: NDArray[np.float32] | None
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Samples:
+    argmax: NDArray[np.int32]
+    drawn: NDArray[np.int32]
+    entropy: NDArray[np.float32]
+    soft_embedding: NDArray[np.float32]
+
+
+Segment = Chunk | CanvasPass

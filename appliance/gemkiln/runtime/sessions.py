@@ -1,0 +1,101 @@
+"""Opens graphs in ONNX Runtime, with our operators and without its telemetry."""
+
+import ctypes
+import os
+from functools import cache
+from importlib import resources
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+# Official builds report usage over the network unless this is set before they start.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+
+from gemkiln.bundle.contract import Port, Signature
+from gemkiln.bundle.manifest import damaged
+from gemkiln.errors import GemkilnError
+
+# For a program that imported ONNX Runtime before gemkiln.
+onnxruntime.disable_telemetry_events()
+
+Session = Any
+LIBRARY = "libgemkiln_ops.so"
+FATAL_ONLY = 4
+
+
+@cache
+def library_path() -> str:
+    library = resources.files("gemkiln.runtime") / LIBRARY
+    if not library.is_file():
+        raise GemkilnError(f"{LIBRARY} was not built. Install gemkiln again with pip.")
+    return str(library)
+
+
+@cache
+def instruction_sets() -> tuple[str, ...]:
+    """The kernels that this processor can run, fastest first."""
+    name_at = ctypes.CDLL(library_path()).gemkiln_instruction_set
+    name_at.argtypes, name_at.restype = [ctypes.c_size_t], ctypes.c_char_p
+    return tuple(name.decode() for name in takewhile(bool, map(name_at, count())))
+
+
+def instruction_set() -> str:
+    wanted = os.environ.get("GEMKILN_ISA") or instruction_sets()[0]
+    if wanted not in instruction_sets():
+        raise GemkilnError(
+            f"This processor cannot run GEMKILN_ISA={wanted}. "
+            f"Unset it, or choose one of {', '.join(instruction_sets())}."
+        )
+    return wanted
+
+
+def create_session(graph: Path | bytes, *, threads: int = 0, kernels: bool = True) -> Session:
+    """Without `kernels`, our operators run as their standard-ONNX bodies."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = FATAL_ONLY  # failures reach us as exceptions
+    # The graphs are already in their final form, and a fused stock kernel could make a row's
+    # result depend on its place in the batch.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # A pattern is a buffer for each new row count, which would only grow.
+    options.enable_mem_pattern = False
+    # Each graph has its own pool; an idle one must not spin beside the one that runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if kernels:
+        instruction_set()
+        options.register_custom_ops_library(library_path())
+    return onnxruntime.InferenceSession(
+        graph, options, providers=["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+def open_graph(path: Path, signature: Signature, threads: int) -> Session:
+    try:
+        session = create_session(path, threads=threads)
+    except GemkilnError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise GemkilnError(
+            f"ONNX Runtime could not load {path}: {error}. "
+            "Free some memory, or export the bundle again."
+        ) from error
+    _check_ports(path, signature.inputs, session.get_inputs())
+    _check_ports(path, signature.outputs, session.get_outputs())
+    return session
+
+
+def _check_ports(path: Path, due: tuple[Port, ...], declared: list[Any]) -> None:
+    def describe(element: str, shape: Any) -> str:
+        return f"{element} {[size if isinstance(size, int) else '?' for size in shape]}"
+
+    wanted = {p.name: describe(f"tensor({p.element.name.lower()})", p.shape) for p in due}
+    found = {port.name: describe(port.type, port.shape) for port in declared}
+    for name in wanted | found:
+        if wanted.get(name) != found.get(name):
+            raise damaged(
+                path.parent,
+                f"{name} in {path.name} is {found.get(name, 'absent')} "
+                f"where {wanted.get(name, 'nothing')} is due",
+            )
