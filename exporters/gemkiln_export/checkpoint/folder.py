@@ -1,0 +1,110 @@
+"""A checkpoint as the exporter sees it, and reading one from a folder."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from tokenizers import Tokenizer
+
+from gemkiln.bundle.manifest import MANIFEST_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Source
+from gemkiln.bundle.model import Model
+from gemkiln.errors import ExportError
+from gemkiln.prompt.template import compile_template
+from gemkiln.prompt.vocabulary import special_tokens
+from gemkiln_export.checkpoint.config import check_architecture, describe, optional_json
+from gemkiln_export.checkpoint.tensors import Shards, Tensors
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    model: Model
+    tokenizer: bytes
+    template: str
+    tensors: Tensors
+
+
+def refuse_gguf(name: str, files: Iterable[str]) -> None:
+    files = [file.lower() for file in files]
+    if any(f.endswith(".gguf") for f in files) and not any(
+        f.endswith(".safetensors") for f in files
+    ):
+        raise ExportError(
+            f"{name} is in GGUF format, which gemkiln does not read. Export the safetensors "
+            "checkpoint that it was made from, such as google/diffusiongemma-26B-A4B-it."
+        )
+
+
+def check_layout(folder: Path, name: str) -> None:
+    if folder.is_file():
+        with folder.open("rb") as file:
+            refuse_gguf(name, [".gguf"] if file.read(4) == b"GGUF" else [folder.name])
+        raise ExportError(f"{name} is a file. Name the checkpoint's folder, with its config.json.")
+    refuse_gguf(name, (path.name for path in folder.iterdir()))
+    if not (folder / "config.json").exists():
+        if (folder / MANIFEST_FILE).exists():
+            raise ExportError(f"{name} is a bundle. Name the checkpoint that it was made from.")
+        raise ExportError(f"{name} has no config.json. Name the folder of a whole checkpoint.")
+    check_architecture(folder, name)
+
+
+def read_checkpoint(folder: Path, source: Source) -> Checkpoint:
+    try:
+        check_layout(folder, source.name)
+        tensors = Shards(folder)
+        content, tokenizer = _read_tokenizer(folder / TOKENIZER_FILE)
+        settings = optional_json(folder / "tokenizer_config.json")
+        template = _read_template(folder, settings)
+        model = describe(folder, special_tokens(tokenizer), _template_names(settings))
+    except OSError as error:
+        raise ExportError(
+            f"Cannot read {error.filename or folder}: {error.strerror or error}. "
+            "Check that the checkpoint is complete and that you may read it."
+        ) from error
+    tokens = model.tokens
+    highest = max(
+        *tokenizer.get_vocab().values(), tokens.image, tokens.image_start, tokens.image_end
+    )
+    if highest >= model.text.vocabulary:
+        raise ExportError(
+            f"The tokenizer or config uses token {highest:,}, and the model has only "
+            f"{model.text.vocabulary:,}. Use the tokenizer that the model was trained with."
+        )
+    return Checkpoint(source, model, content, template, tensors)
+
+
+def _read_tokenizer(path: Path) -> tuple[bytes, Tokenizer]:
+    if not path.exists():
+        raise ExportError(f"{path} is missing. Copy it, or save the tokenizer beside the model.")
+    content = path.read_bytes()
+    try:
+        return content, Tokenizer.from_buffer(content)
+    except ValueError as error:
+        raise ExportError(f"{path} is damaged ({error}). Download it again.") from None
+
+
+def _read_template(folder: Path, settings: dict[str, Any]) -> str:
+    path = folder / TEMPLATE_FILE
+    try:
+        template = path.read_text("utf-8-sig") if path.exists() else settings.get("chat_template")
+        if not isinstance(template, str):
+            raise ExportError(f"{path} is missing. Copy the model's chat template there.")
+        compile_template(template)
+    except (TemplateSyntaxError, UnicodeDecodeError) as error:
+        raise ExportError(
+            f"The chat template in {folder} is damaged ({error}). Restore it."
+        ) from None
+    return template
+
+
+def _template_names(settings: dict[str, Any]) -> dict[str, str]:
+    """The special tokens that a template may use by name, such as bos_token."""
+    named = {"bos_token": "<bos>", "eos_token": "<eos>", **settings}
+    spelled = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in named.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in spelled.items() if isinstance(token, str)}

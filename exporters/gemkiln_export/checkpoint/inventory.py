@@ -1,0 +1,98 @@
+"""Accounts for every tensor: each one asked for is there, and each one there is asked for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.errors import ExportError
+from gemkiln_export.checkpoint.tensors import ALL_ROWS, Tensors
+
+FLOAT_TYPES = ("BF16", "F16", "F32")
+EMBEDDING = "model.decoder.embed_tokens.weight"
+ELEMENTS_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A checked tensor that has not been read yet."""
+
+    source: Tensors
+    name: str
+    shape: tuple[int, ...]
+    is_bf16: bool
+
+    def read(self, rows: slice = ALL_ROWS) -> NDArray[np.float32]:
+        values = self.source.read(self.name, rows).astype(np.float32, copy=False)
+        if not (np.isfinite(values.min()) and np.isfinite(values.max())):
+            raise ExportError(
+                f"The tensor {self.name} holds NaN or infinity. Download or save the checkpoint again."
+            )
+        return values
+
+    def slices(self, multiple: int = 1) -> list[slice]:
+        """Runs of rows that are small enough to hold at once."""
+        step = multiple * max(1, ELEMENTS_AT_ONCE // (multiple * int(np.prod(self.shape[1:]))))
+        return [slice(first, first + step) for first in range(0, self.shape[0], step)]
+
+
+def tied_original(name: str) -> str:
+    """The name under which a weight that the encoder or head shares is normally stored."""
+    if name == "lm_head.weight":
+        return EMBEDDING
+    if name.endswith(".layer_scalar"):
+        return name
+    return name.replace("model.encoder.language_model.", "model.decoder.")
+
+
+class Inventory:
+    def __init__(self, source: Tensors) -> None:
+        self._source = source
+        self._stored_as: dict[str, list[str]] = {}
+        for name in sorted(source.names()):
+            self._stored_as.setdefault(tied_original(name), []).append(name)
+        self.taken: dict[str, Tensor] = {}
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        self.taken[name] = self._checked(self._stored_as.get(name, [name])[0], shape)
+        return self.taken[name]
+
+    def check_nothing_is_left(self) -> None:
+        left = [names[0] for name, names in self._stored_as.items() if name not in self.taken]
+        if left:
+            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+            raise ExportError(
+                f"The checkpoint has tensors that its config.json gives no use for: "
+                f"{', '.join(left[:3])}{more}. Check that the config belongs to these weights, "
+                "and merge any adapter first."
+            )
+        for name, (_, *copies) in self._stored_as.items():
+            for copy in copies:
+                _check_equal(self.taken[name], self._checked(copy, self.taken[name].shape))
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        stored = self._source.find(name, shape)
+        if stored is None:
+            raise ExportError(
+                f"The checkpoint lacks the tensor {name}. "
+                "Check that it is complete and that config.json belongs to it."
+            )
+        if stored.dtype not in FLOAT_TYPES:
+            raise ExportError(
+                f"The tensor {name} is stored as {stored.dtype}. "
+                f"Export an unquantised checkpoint, in {', '.join(FLOAT_TYPES)}."
+            )
+        if stored.shape != shape:
+            raise ExportError(
+                f"The tensor {name} has shape {list(stored.shape)} where config.json implies "
+                f"{list(shape)}. Check that the config belongs to these weights."
+            )
+        return Tensor(self._source, name, shape, stored.dtype == "BF16")
+
+
+def _check_equal(original: Tensor, copy: Tensor) -> None:
+    if not all(np.array_equal(original.read(rows), copy.read(rows)) for rows in copy.slices()):
+        raise ExportError(
+            f"{copy.name} differs from {original.name}, and gemkiln keeps one copy of tied "
+            "weights. Export a checkpoint whose encoder, decoder and head are tied."
+        )

@@ -1,0 +1,62 @@
+"""Finds the folder of a SOURCE, downloading it if it is a Hugging Face id."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from gemkiln.bundle.manifest import Source
+from gemkiln.errors import ExportError
+from gemkiln_export.checkpoint.folder import check_layout, refuse_gguf
+from gemkiln_export.disk import require_space
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+SETTINGS = ["config.json", "hf_quant_config.json"]
+EVERYTHING = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
+
+
+def locate(source: str) -> tuple[Path, Source]:
+    path = Path(source).expanduser()
+    if source and path.exists():
+        return path, Source(name=str(path.resolve()))
+    if not HUB_ID.fullmatch(source):
+        raise ExportError(
+            f"'{source}' does not exist. Name a checkpoint's folder, or a Hugging Face id such as "
+            "google/diffusiongemma-26B-A4B-it."
+        )
+    try:
+        folder = _download(source)
+    except ExportError:
+        raise
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise ExportError(f"Cannot download {source}: {_explain(error)}") from error
+    return folder, Source(name=source, revision=folder.name)
+
+
+def _download(repo: str) -> Path:
+    def snapshot(patterns: list[str], **options: Any) -> Any:
+        return huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **options)
+
+    # The config comes first, to refuse the wrong model before its weights are fetched.
+    folder = Path(snapshot(SETTINGS))
+    if not (folder / "config.json").exists():
+        refuse_gguf(repo, huggingface_hub.list_repo_files(repo))
+        raise ExportError(f"{repo} has no config.json. Name a whole checkpoint.")
+    check_layout(folder, repo)
+    try:
+        files = snapshot(EVERYTHING, revision=folder.name, dry_run=True)
+    except hub_errors.DryRunError:
+        return folder  # no network: what the cache holds is checked like any other folder
+    require_space(folder, sum(f.file_size for f in files if f.will_download), "The download")
+    return Path(snapshot(EVERYTHING, revision=folder.name))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, hub_errors.GatedRepoError):
+        return "it is gated. Accept its terms on huggingface.co and set HF_TOKEN."
+    if isinstance(error, hub_errors.RepositoryNotFoundError):
+        return "there is no such folder or public model. Check the name, and HF_TOKEN if it is private."
+    reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+    return f"{reason}. Try again, or bring the checkpoint on a disk and name its folder."

@@ -1,0 +1,90 @@
+"""Disk space, and a folder that appears whole or not at all."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from rich.filesize import decimal
+
+from gemkiln.errors import ExportError
+
+
+def require_space(path: Path, size: int, what: str) -> None:
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    free = shutil.disk_usage(existing).free
+    if size > free:
+        raise ExportError(
+            f"{what} needs {decimal(size)} of disk space, and {existing} has {decimal(free)} "
+            "free. Free some space, or use another disk."
+        )
+
+
+def require_vacant(destination: Path) -> None:
+    with _explained(destination):
+        if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+            raise ExportError(f"{destination} already exists. Remove it, or choose another folder.")
+
+
+@contextmanager
+def staged(destination: Path, size: int) -> Iterator[Path]:
+    """A hidden folder beside `destination` that takes its name if the block succeeds.
+
+    What a killed export left there is removed first; the lock shows that nobody is using it.
+    """
+    partial = destination.with_name(f".{destination.name}.partial")
+    lock_file = destination.with_name(f".{destination.name}.lock")
+    with _explained(destination), _parents(destination), FileLock(lock_file, blocking=False):
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            require_vacant(destination)
+            require_space(destination.parent, size, "The bundle")
+            partial.mkdir()
+            yield partial
+            for path in (*partial.iterdir(), partial):
+                _flush(path)
+            partial.rename(destination)
+            _flush(destination.parent)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+            lock_file.unlink(missing_ok=True)
+
+
+@contextmanager
+def _parents(destination: Path) -> Iterator[None]:
+    """Creates the folders above `destination`, and removes those that end up empty."""
+    created = [folder for folder in destination.parents if not folder.exists()]
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for folder in created:
+                folder.rmdir()
+
+
+@contextmanager
+def _explained(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise ExportError(
+            f"Another export is writing {destination}. Wait for it, or choose another folder."
+        ) from None
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some disk space" if full else "Choose another folder"
+        raise ExportError(
+            f"Cannot write {destination}: {error.strerror}. {remedy} and export again."
+        ) from error
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

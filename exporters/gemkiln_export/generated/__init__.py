@@ -1,0 +1,1 @@
+"""Models with generated weights, for measuring and for a first look."""

@@ -1,0 +1,60 @@
+"""A checkpoint of any geometry whose weights are made up as they are read."""
+
+import math
+import zlib
+from collections.abc import Collection
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.bundle.manifest import Source
+from gemkiln.bundle.model import Model
+from gemkiln_export.checkpoint.folder import Checkpoint
+from gemkiln_export.checkpoint.tensors import ALL_ROWS, Stored
+from gemkiln_export.generated.tokenizer import TEMPLATE, byte_tokenizer
+
+POOL_SIZE = 1 << 23
+LOGIT_SPREAD = 4.5  # makes a first step's entropy about that reported for the real model
+
+
+class GeneratedTensors:
+    """Each row is a stretch of one pool of normal numbers, which is quicker than drawing 25G."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._pool = np.random.default_rng(0).standard_normal(POOL_SIZE, np.float32)
+
+    def names(self) -> Collection[str]:
+        return ()
+
+    def find(self, name: str, due: tuple[int, ...]) -> Stored:
+        self._shapes[name] = due
+        return Stored("BF16", due)
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> NDArray[Any]:
+        count, *rest = self._shapes[name]
+        chosen = range(count)[rows]
+        random = np.random.default_rng([zlib.crc32(name.encode()), chosen.start])
+        if not rest:
+            return _vector(name, count, random)[rows].astype(ml_dtypes.bfloat16)
+        stretches = np.lib.stride_tricks.sliding_window_view(self._pool, rest[-1])
+        values = stretches[random.integers(len(stretches), size=(len(chosen), *rest[:-1]))]
+        values *= np.float32(rest[-1] ** -0.5)
+        return values
+
+
+def _vector(name: str, size: int, random: np.random.Generator) -> NDArray[np.float64]:
+    values = random.normal(1, 0.1, size)
+    if name == "model.decoder.norm.weight":
+        # With signs of one kind, a tied head would only repeat the token that was fed in.
+        return values * random.choice([-LOGIT_SPREAD, LOGIT_SPREAD], size)
+    return values / math.sqrt(size) if name.endswith("q_norm.weight") else values
+
+
+def generated_checkpoint(model: Model) -> Checkpoint:
+    tokenizer = byte_tokenizer().to_str().encode()
+    return Checkpoint(
+        Source(name="generated weights"), model, tokenizer, TEMPLATE, GeneratedTensors()
+    )

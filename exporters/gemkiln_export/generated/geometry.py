@@ -1,0 +1,90 @@
+"""The geometries that weights are generated for."""
+
+from gemkiln.bundle.model import (
+    Attention,
+    Denoising,
+    LayerKind,
+    Model,
+    Rotary,
+    TextModel,
+    Tokens,
+    VisionModel,
+)
+from gemkiln_export.generated.tokenizer import MARKER_IDS
+
+TOKENS = Tokens(
+    end=(MARKER_IDS["<eos>"], MARKER_IDS["<turn|>"]),
+    image=MARKER_IDS["<|image|>"],
+    image_start=MARKER_IDS["<|image>"],
+    image_end=MARKER_IDS["<image|>"],
+    template_names={"bos_token": "<bos>"},
+)
+
+
+def _attention(kind: LayerKind, heads: int, kv_heads: int, size: int) -> Attention:
+    sliding = kind == "sliding"
+    rotary = Rotary(theta=1e4 if sliding else 1e6, span=size, pairs=size // (2 if sliding else 8))
+    return Attention(
+        kind=kind, heads=heads, kv_heads=kv_heads, head_size=size, has_values=sliding, rotary=rotary
+    )
+
+
+def _vision(width: int, mlp_width: int, layers: int, heads: int) -> VisionModel:
+    size = width // heads
+    rotary = Rotary(theta=100, span=size // 2, pairs=size // 4)
+    return VisionModel(
+        width=width,
+        mlp_width=mlp_width,
+        layers=layers,
+        attention=Attention(
+            kind="global",
+            heads=heads,
+            kv_heads=heads,
+            head_size=size,
+            has_values=True,
+            rotary=rotary,
+        ),
+        patch_size=16,
+        pool_size=3,
+        max_position=10_240,
+        epsilon=1e-6,
+        standardize=True,
+    )
+
+
+FULL_SIZE = Model(
+    text=TextModel(
+        vocabulary=262_144,
+        width=2816,
+        mlp_width=2112,
+        experts=128,
+        experts_per_token=8,
+        expert_width=704,
+        layers=((_attention("sliding", 16, 8, 256),) * 5 + (_attention("global", 16, 2, 512),)) * 5,
+        window=1024,
+        max_context=262_144,
+        epsilon=1e-6,
+        soft_cap=30,
+        bidirectional_images=True,
+    ),
+    vision=_vision(width=1152, mlp_width=4304, layers=27, heads=16),
+    tokens=TOKENS,
+    denoising=Denoising(),
+)
+
+TINY = Model(
+    text=FULL_SIZE.text.model_copy(
+        update={
+            "vocabulary": 384,
+            "width": 64,
+            "mlp_width": 64,
+            "experts": 8,
+            "experts_per_token": 2,
+            "expert_width": 64,
+            "layers": (_attention("sliding", 2, 1, 32), _attention("global", 2, 1, 64)),
+        }
+    ),
+    vision=_vision(width=64, mlp_width=64, layers=1, heads=2),
+    tokens=TOKENS,
+    denoising=Denoising(),
+)

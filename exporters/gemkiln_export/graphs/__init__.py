@@ -1,0 +1,1 @@
+"""Builds the ONNX graphs from named components."""

@@ -1,0 +1,81 @@
+"""The backbone: encoder and decoder in one graph, told apart by each row's data."""
+
+import numpy as np
+import onnx_ir as ir
+
+from gemkiln.bundle import contract
+from gemkiln.bundle.contract import RowKind
+from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.model import TextModel
+from gemkiln_export.checkpoint.inventory import Inventory
+from gemkiln_export.graphs.attention_body import attention_body
+from gemkiln_export.graphs.builder import ModelBuilder
+from gemkiln_export.graphs.components import Components
+from gemkiln_export.weights.file import WeightFile
+
+DECODER, ENCODER = "model.decoder", "model.encoder.language_model"
+
+
+def build_backbone(
+    text: TextModel,
+    precision: Precision,
+    inventory: Inventory,
+    file: WeightFile,
+    embedding: ir.ExternalTensor,
+) -> bytes:
+    b = ModelBuilder("backbone", contract.backbone(text, precision))
+    c = Components(b, inventory, file, precision, text.width, text.epsilon)
+    row_kinds = b.op("Unsqueeze", b.inputs["row_kinds"], [1])
+    coordinates = b.op("Unsqueeze", b.inputs["positions"], [1])
+    x = _embed(c, text, b.initializer(embedding), row_kinds)
+    caches: list[ir.Value] = []
+    for index, attention in enumerate(text.layers):
+        layer = f"{DECODER}.layers.{index}"
+        context = [port.name for port in contract.cache_ports(index, attention, precision)]
+        context += [contract.page_table(attention.kind), "positions", "sequences", "writes"]
+        context += [contract.visible(attention.kind)]
+        attended, updated = c.attention(
+            c.norm(x, f"{layer}.input_layernorm"),
+            f"{layer}.self_attn",
+            attention,
+            coordinates,
+            [b.inputs[name] for name in context],
+        )
+        caches += updated
+        x = b.op("Add", x, c.norm(attended, f"{layer}.post_attention_layernorm"))
+        x = b.op("Add", x, _feed_forward(c, x, layer, text))
+        x = b.op("Mul", x, b.op("Gather", _layer_scalars(c, index), row_kinds))
+    return b.finish([c.norm(x, f"{DECODER}.norm"), *caches], [attention_body()])
+
+
+def _embed(c: Components, text: TextModel, table: ir.Value, row_kinds: ir.Value) -> ir.Value:
+    b, name = c.b, f"{DECODER}.self_conditioning"
+    vectors, scale = b.inputs["vectors"], text.width**0.5
+    tokens = b.op("Cast", b.op("Gather", table, b.inputs["token_ids"]), to=ir.DataType.FLOAT)
+    tokens = b.op("Mul", tokens, scale)
+    signal = c.norm(b.op("Mul", vectors, scale), f"{name}.pre_norm")
+    canvas = c.norm(b.op("Add", tokens, c.gated_mlp(signal, name, text.mlp_width)))
+    prompt = b.op("Where", b.op("Equal", row_kinds, np.int32(RowKind.IMAGE)), vectors, tokens)
+    return b.op("Where", b.op("Equal", row_kinds, np.int32(RowKind.CANVAS)), canvas, prompt)
+
+
+def _feed_forward(c: Components, x: ir.Value, layer: str, text: TextModel) -> ir.Value:
+    dense = c.norm(x, f"{layer}.pre_feedforward_layernorm")
+    dense = c.gated_mlp(dense, f"{layer}.mlp", text.mlp_width)
+    both = c.b.op(
+        "Add",
+        c.norm(dense, f"{layer}.post_feedforward_layernorm_1"),
+        c.norm(c.experts(x, layer, text), f"{layer}.post_feedforward_layernorm_2"),
+    )
+    return c.norm(both, f"{layer}.post_feedforward_layernorm")
+
+
+def _layer_scalars(c: Components, index: int) -> ir.Value:
+    """One for each kind of row: the decoder's for a canvas, and otherwise the encoder's."""
+    scalars = [
+        c.take(f"{DECODER if kind is RowKind.CANVAS else ENCODER}.layers.{index}.layer_scalar", 1)
+        for kind in RowKind
+    ]
+    return c.computed(
+        f"layer_scalars_{index}", len(scalars), lambda: np.concatenate([s.read() for s in scalars])
+    )

@@ -1,0 +1,1 @@
+"""Replays runs through transformers. The only part that needs torch."""

@@ -1,0 +1,1 @@
+"""Quantises, packs and writes weights."""
