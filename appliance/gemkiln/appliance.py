@@ -2,11 +2,12 @@
 
 import codecs
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from gemkiln.bundle.folder import open_bundle
+from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.bundle.model import LayerKind
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Event, Reply
 from gemkiln.options import IMAGE_BUDGETS, read_options
@@ -51,7 +52,7 @@ class Appliance:
             )
         self._prompts = PromptBuilder(bundle)
         pages = pages_needed(text, self._context, max(chunk_tokens, *IMAGE_BUDGETS))
-        runner = Runner(bundle, pages, threads or 0)
+        runner = self._open_runner(bundle, pages, threads or 0)
         self._scheduler = Scheduler(runner, PagePool(pages), text.window, chunk_tokens)
         self._close = weakref.finalize(self, self._scheduler.close)
 
@@ -116,6 +117,9 @@ class Appliance:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _open_runner(self, bundle: Bundle, pages: Mapping[LayerKind, int], threads: int) -> Runner:
+        return Runner(bundle, pages, threads)
 
     def _events(self, generation: Generation) -> Generator[Event, None, None]:
         # As a method, the stream keeps its Appliance from being collected and closed.

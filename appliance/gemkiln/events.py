@@ -14,6 +14,13 @@ class Progress:
     done: int
     total: int
 
+    def describe(self) -> str:
+        if self.stage == "queue":
+            return f"Waiting, with {self.total - self.done} ahead in the queue"
+        if self.stage == "images":
+            return f"Reading picture {self.done + 1} of {self.total}"
+        return f"Reading the prompt: {self.done:,} of {self.total:,} tokens"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
@@ -72,6 +79,19 @@ class Reply:
     prompt_ids: list[int]
     token_ids: list[int]
     stats: Stats
+
+    def describe(self) -> str:
+        """One line for a person: the speed, and anything that cut the reply short."""
+        stats = self.stats
+        line = (
+            f"{stats.returned_tokens:,} tokens, {stats.steps:,} steps, "
+            f"{stats.tokens_per_second:,.1f} tokens/s."
+        )
+        if self.finish_reason == "length":
+            line += " Cut off at the token or context limit."
+        if not all(canvas.settled for canvas in stats.canvases):
+            line += " A canvas did not settle and may be garbled: allow more steps or ask again."
+        return line
 
 
 Event = Progress | Step | Delta | Reply

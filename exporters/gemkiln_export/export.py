@@ -45,9 +45,7 @@ def plan_bundle(checkpoint: Checkpoint, precision: Precision) -> Plan:
     """Finds every fault in names and shapes, and the exact size, before a weight is written."""
     model, text = checkpoint.model, checkpoint.model.text
     inventory = Inventory(checkpoint.tensors)
-    shared, backbone, vision = weights = tuple(
-        WeightFile(f"{name}.weights") for name in ("embedding", "backbone", "vision")
-    )
+    shared, backbone, vision = weights = tuple(map(WeightFile, files.WEIGHT_FILES))
     table = inventory.take(EMBEDDING, text.vocabulary, text.width)
     embedding = add_table(shared, table, as_stored(table) if precision == "full" else Format.BF16)
     documents = {

@@ -80,6 +80,7 @@ def backbone(text: TextModel, precision: Precision) -> Signature:
         ),
         outputs=(
             Port("hidden", Element.FLOAT, ("rows", text.width)),
+            Port("routes", Element.INT32, (len(text.layers), "rows", text.experts_per_token)),
             *(Port(updated(port.name), port.element, port.shape) for port in caches),
         ),
     )

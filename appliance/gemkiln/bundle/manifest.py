@@ -18,7 +18,12 @@ TEMPLATE_FILE = "chat_template.jinja"
 BACKBONE_FILE = "backbone.onnx"
 HEAD_FILE = "head.onnx"
 VISION_FILE = "vision.onnx"
-REQUIRED_FILES = (MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE, BACKBONE_FILE, HEAD_FILE, VISION_FILE)
+WEIGHT_FILES = ("embedding.weights", "backbone.weights", "vision.weights")
+REQUIRED_FILES = (
+    *(MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE),
+    *(BACKBONE_FILE, HEAD_FILE, VISION_FILE),
+    *WEIGHT_FILES,
+)
 
 Precision = Literal["q4", "q8", "full"]
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]

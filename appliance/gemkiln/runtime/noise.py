@@ -25,13 +25,14 @@ def counters(
 
 def random_bits(counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """32 bits for each counter, the same as ops/cpu/noise.h gives."""
-    first = counter * np.uint64(NOISE_KEY)
+    first: NDArray[np.uint64] = counter * np.uint64(NOISE_KEY)
     second = first + np.uint64(NOISE_KEY)
     state = first
     for addend in (first, second, first):
         state = state * state + addend
-        state = state << HALF | state >> HALF
-    return (state * state + second) >> HALF
+        state = (state << HALF) + (state >> HALF)
+    bits: NDArray[np.uint64] = (state * state + second) >> HALF
+    return bits
 
 
 def random_tokens(seed: int, step: int, positions: range, vocabulary: int) -> NDArray[np.int32]:

@@ -16,7 +16,7 @@ from gemkiln.bundle.model import LayerKind
 from gemkiln.errors import GemkilnError
 from gemkiln.prompt.image_grid import Picture
 from gemkiln.runtime.rows import first_rows, pack_rows
-from gemkiln.runtime.segments import CanvasPass, Samples, Segment
+from gemkiln.runtime.segments import CanvasPass, Samples, Segment, States
 from gemkiln.runtime.sessions import open_graph
 
 # The probability that a quantised model's soft embedding may leave out. The reference's own
@@ -42,26 +42,34 @@ class Runner:
 
     def run(self, segments: Sequence[Segment]) -> list[Samples]:
         """Runs all segments as one batch, and returns the samples of each canvas among them."""
-        hidden = self.run_backbone(segments)
+        hidden = self.run_backbone(segments).hidden
         placed = zip(segments, first_rows(segments), strict=True)
         canvases = [(segment, row) for segment, row in placed if isinstance(segment, CanvasPass)]
         return self._run_head(hidden, canvases) if canvases else []
 
-    def run_backbone(self, segments: Sequence[Segment]) -> NDArray[np.float32]:
+    def run_backbone(self, segments: Sequence[Segment]) -> States:
+        text = self._model.text
         vectors = np.concatenate([self._vectors(segment) for segment in segments])
-        feeds = {**pack_rows(segments, self._model.text), "vectors": vectors}
+        feeds = {**pack_rows(segments, text), "vectors": vectors}
         for name, array in feeds.items():
             self._binding.bind_cpu_input(name, array)
         hidden = np.empty_like(vectors)
         self._binding.bind_output("hidden", *_in_place(hidden, Element.FLOAT))
+        routes = np.empty((len(text.layers), len(vectors), text.experts_per_token), np.int32)
+        self._binding.bind_output("routes", *_in_place(routes, Element.INT32))
         self._backbone.run_with_iobinding(self._binding)
-        return hidden
+        return States(hidden, routes)
 
     def run_vision(self, picture: Picture) -> NDArray[np.float32]:
         pixels, positions = picture.patches(self._model.vision)
-        soft_tokens: NDArray[np.float32]
-        [soft_tokens] = self._vision.run(None, {"pixels": pixels, "patch_positions": positions})
-        return soft_tokens
+        return np.asarray(
+            self._vision.run(None, {"pixels": pixels, "patch_positions": positions})[0]
+        )
+
+    def close(self) -> None:
+        """Frees the model now, even if an error's traceback still refers to this runner."""
+        self._binding = self._backbone = self._head = self._vision = None
+        self._cache.clear()
 
     def _vectors(self, segment: Segment) -> NDArray[np.float32]:
         vectors = np.zeros((len(segment.ids), self._model.text.width), np.float32)

@@ -34,14 +34,14 @@ class Job:
 
 class Scheduler:
     def __init__(self, runner: Runner, pool: PagePool, window: int, chunk_tokens: int) -> None:
+        self._runner = runner
         self._pool = pool
         self._window = window
         self._chunk_tokens = chunk_tokens
         self._jobs: deque[Job] = deque()
         self._changed = threading.Condition()
         self._closed = False
-        # Only the thread holds the runner, so the model's memory is freed when it ends.
-        self._thread = threading.Thread(target=self._serve, args=[runner], daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="gemkiln", daemon=True)
         self._thread.start()
 
     def stream(self, generation: Generation) -> Generator[Event, None, None]:
@@ -71,18 +71,19 @@ class Scheduler:
         if threading.current_thread() is not self._thread:  # the garbage collector may call us
             self._thread.join()
 
-    def _serve(self, runner: Runner) -> None:
+    def _serve(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._closed)
                 if not self._jobs:
-                    return
+                    break
                 job = self._jobs[0]
-            self._run(job, runner)
+            self._run(job)
             with self._changed:
                 self._jobs.popleft()
+        self._runner.close()
 
-    def _run(self, job: Job, runner: Runner) -> None:
+    def _run(self, job: Job) -> None:
         generation, table = job.generation, PageTable(self._pool, self._window)
         try:
             while not (generation.finished or job.cancelled):
@@ -90,7 +91,7 @@ class Scheduler:
                     raise closed_error()
                 segment = generation.next_segment(table, self._chunk_tokens)
                 job.send(generation.announce(segment))
-                samples = runner.run([segment])
+                samples = self._runner.run([segment])
                 if isinstance(segment, Chunk):
                     job.send(generation.finish_chunk(segment))
                 else:

@@ -41,6 +41,14 @@ class CanvasPass:
 
 
 @dataclass(frozen=True)
+class States:
+    """The backbone's final states, and the experts chosen as [layer, row, choice]."""
+
+    hidden: NDArray[np.float32]
+    routes: NDArray[np.int32]
+
+
+@dataclass(frozen=True)
 class Samples:
     argmax: NDArray[np.int32]
     drawn: NDArray[np.int32]

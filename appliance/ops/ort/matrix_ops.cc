@@ -55,8 +55,10 @@ Compute create_experts(const Attributes& attributes) {
     const int experts = logits.size(1);
     require(top_k >= 1 && top_k <= experts, "top_k must be from 1 to the number of experts");
     const float* scales = call.input(4, {experts}).as<float>();
-    run_experts(call, x, experts,
-                route(call.machine, logits.as<float>(), scales, x.size(0), experts, top_k), top_k);
+    const std::vector<Choice> choices =
+        route(call.machine, logits.as<float>(), scales, x.size(0), experts, top_k);
+    run_experts(call, x, experts, choices, top_k);
+    std::ranges::transform(choices, call.output<int32_t>(1, {x.size(0), top_k}), &Choice::expert);
   };
 }
 
@@ -80,7 +82,7 @@ std::vector<Operator> matrix_operators() {
   using enum Type;
   return {{"Linear", {kFloat, kAny}, {kFloat}, create_linear},
           {"GatedMlp", {kFloat, kAny, kAny}, {kFloat}, create_gated_mlp},
-          {"Experts", {kFloat, kAny, kAny, kFloat, kFloat}, {kFloat}, create_experts},
+          {"Experts", {kFloat, kAny, kAny, kFloat, kFloat}, {kFloat, kInt32}, create_experts},
           {"RmsNorm", {kFloat, kFloat}, {kFloat}, create_rms_norm}};
 }
 

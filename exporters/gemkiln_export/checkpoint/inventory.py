@@ -26,7 +26,7 @@ class Tensor:
         values = self.source.read(self.name, rows).astype(np.float32, copy=False)
         if not (np.isfinite(values.min()) and np.isfinite(values.max())):
             raise ExportError(
-                f"The tensor {self.name} holds NaN or infinity. Download or save the checkpoint again."
+                f"{self.name} holds NaN or infinity. Use a sound copy of the checkpoint."
             )
         return values
 
@@ -49,7 +49,7 @@ class Inventory:
     def __init__(self, source: Tensors) -> None:
         self._source = source
         self._stored_as: dict[str, list[str]] = {}
-        for name in sorted(source.names()):
+        for name in sorted(source.names(), key=lambda name: (name != tied_original(name), name)):
             self._stored_as.setdefault(tied_original(name), []).append(name)
         self.taken: dict[str, Tensor] = {}
 

@@ -57,6 +57,6 @@ def _explain(error: Exception) -> str:
     if isinstance(error, hub_errors.GatedRepoError):
         return "it is gated. Accept its terms on huggingface.co and set HF_TOKEN."
     if isinstance(error, hub_errors.RepositoryNotFoundError):
-        return "there is no such folder or public model. Check the name, and HF_TOKEN if it is private."
+        return "no folder or public model has that name. Check it, or set HF_TOKEN."
     reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
     return f"{reason}. Try again, or bring the checkpoint on a disk and name its folder."

@@ -46,10 +46,10 @@ class GeneratedTensors:
 
 
 def _vector(name: str, size: int, random: np.random.Generator) -> NDArray[np.float64]:
-    values = random.normal(1, 0.1, size)
+    values: NDArray[np.float64] = random.normal(1, 0.1, size)
     if name == "model.decoder.norm.weight":
         # With signs of one kind, a tied head would only repeat the token that was fed in.
-        return values * random.choice([-LOGIT_SPREAD, LOGIT_SPREAD], size)
+        values *= random.choice([-LOGIT_SPREAD, LOGIT_SPREAD], size)
     return values / math.sqrt(size) if name.endswith("q_norm.weight") else values
 
 

@@ -29,6 +29,7 @@ def build_backbone(
     coordinates = b.op("Unsqueeze", b.inputs["positions"], [1])
     x = _embed(c, text, b.initializer(embedding), row_kinds)
     caches: list[ir.Value] = []
+    routes: list[ir.Value] = []
     for index, attention in enumerate(text.layers):
         layer = f"{DECODER}.layers.{index}"
         context = [port.name for port in contract.cache_ports(index, attention, precision)]
@@ -43,9 +44,12 @@ def build_backbone(
         )
         caches += updated
         x = b.op("Add", x, c.norm(attended, f"{layer}.post_attention_layernorm"))
-        x = b.op("Add", x, _feed_forward(c, x, layer, text))
+        sparse, chosen = c.experts(x, layer, text)
+        routes.append(b.op("Unsqueeze", chosen, [0]))
+        x = b.op("Add", x, _feed_forward(c, x, sparse, layer, text))
         x = b.op("Mul", x, b.op("Gather", _layer_scalars(c, index), row_kinds))
-    return b.finish([c.norm(x, f"{DECODER}.norm"), *caches], [attention_body()])
+    hidden = c.norm(x, f"{DECODER}.norm")
+    return b.finish([hidden, b.op("Concat", *routes, axis=0), *caches], [attention_body()])
 
 
 def _embed(c: Components, text: TextModel, table: ir.Value, row_kinds: ir.Value) -> ir.Value:
@@ -59,13 +63,15 @@ def _embed(c: Components, text: TextModel, table: ir.Value, row_kinds: ir.Value)
     return b.op("Where", b.op("Equal", row_kinds, np.int32(RowKind.CANVAS)), canvas, prompt)
 
 
-def _feed_forward(c: Components, x: ir.Value, layer: str, text: TextModel) -> ir.Value:
+def _feed_forward(
+    c: Components, x: ir.Value, sparse: ir.Value, layer: str, text: TextModel
+) -> ir.Value:
     dense = c.norm(x, f"{layer}.pre_feedforward_layernorm")
     dense = c.gated_mlp(dense, f"{layer}.mlp", text.mlp_width)
     both = c.b.op(
         "Add",
         c.norm(dense, f"{layer}.post_feedforward_layernorm_1"),
-        c.norm(c.experts(x, layer, text), f"{layer}.post_feedforward_layernorm_2"),
+        c.norm(sparse, f"{layer}.post_feedforward_layernorm_2"),
     )
     return c.norm(both, f"{layer}.post_feedforward_layernorm")
 

@@ -96,7 +96,8 @@ class Components:
         weights = self._geglu(name, form, inner, expand, [lambda: pack(down.read(), form)])
         return self.b.custom("GatedMlp", x, *weights)[0]
 
-    def experts(self, residual: ir.Value, layer: str, text: TextModel) -> ir.Value:
+    def experts(self, residual: ir.Value, layer: str, text: TextModel) -> Sequence[ir.Value]:
+        """Returns the output, and the experts that each row chose."""
         count, inner, width = text.experts, text.expert_width, self._width
         gate_up = self.take(f"{layer}.experts.gate_up_proj", count, 2 * inner, width)
         down = self.take(f"{layer}.experts.down_proj", count, width, inner)
@@ -108,7 +109,7 @@ class Components:
             # A channel that the norm amplifies multiplies its weights' error. The mean keeps
             # every channel in view, since the activations' own sizes are unknown here.
             energy = np.square(norm.read())
-            return energy / (energy.mean() or np.float32(1)) + np.float32(1)
+            return (energy / (energy.mean() or 1) + 1).astype(np.float32)
 
         def expand(expert: slice) -> NDArray[Any]:
             [both] = gate_up.read(expert)
@@ -125,8 +126,9 @@ class Components:
             *self._geglu(f"{layer}.experts", form, inner, *pieces),
             self._router_logits(residual, f"{layer}.router", count),
             self.table(self.take(f"{layer}.router.per_expert_scale", count)),
+            outputs=2,
             top_k=text.experts_per_token,
-        )[0]
+        )
 
     def attention(
         self,

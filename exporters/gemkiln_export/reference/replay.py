@@ -1,0 +1,89 @@
+"""Feeds a run's canvases to transformers, which conditions each step on its own previous one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import Gemma4ImageProcessorPil
+
+from gemkiln.recording import Recording
+from gemkiln_export.reference.ties import TieBreaker
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One entry for each position of each step."""
+
+    entropy: NDArray[np.float64]
+    draft: NDArray[np.int64]
+    hidden: NDArray[np.float32]
+    first_step: NDArray[np.bool_]
+    ties_followed: int = 0
+
+
+def recorded_outputs(run: Recording) -> Outputs:
+    return Outputs(
+        np.concatenate([step.entropy for step in run.steps]),
+        np.concatenate([step.draft for step in run.steps]),
+        np.concatenate([states.hidden for states in run.passes]),
+        _first_steps(run),
+    )
+
+
+def replay(
+    model: Any, run: Recording, on_step: Callable[[int, int], None] = lambda *_: None
+) -> Outputs:
+    encoder, ties = model.model.encoder, TieBreaker()
+    entropy: list[float] = []
+    draft: list[int] = []
+    hidden: list[NDArray[np.float32]] = []
+    keep_states = model.lm_head.register_forward_pre_hook(
+        lambda _head, inputs: hidden.append(inputs[0][0].numpy())
+    )
+    inputs, encoded, cache = _prompt_inputs(model.config, run), 0, None
+    with torch.no_grad(), keep_states:
+        for index, (step, states) in enumerate(zip(run.steps, run.passes, strict=True)):
+            on_step(index, len(run.steps))
+            if step.step == 1:
+                start, encoded = encoded, encoded + inputs["input_ids"].shape[1]
+                routes = run.encoded_routes[:, start:encoded]
+                with ties.following(encoder.language_model.layers, routes):
+                    cache, logits = encoder(**inputs, cache=cache).cache, None
+            with ties.following(model.model.decoder.layers, states.routes):
+                logits = model(
+                    decoder_input_ids=torch.tensor([step.canvas]),
+                    cache=cache,
+                    self_conditioning_logits=logits,
+                ).logits.div_(step.temperature)
+            entropy += [float(torch.special.entr(r.double().softmax(0)).sum()) for r in logits[0]]
+            draft += logits[0].argmax(1).tolist()
+            inputs = {"input_ids": torch.tensor([step.draft])}
+    on_step(len(run.steps), len(run.steps))
+    return Outputs(
+        np.array(entropy), np.array(draft), np.concatenate(hidden), _first_steps(run), ties.followed
+    )
+
+
+def _first_steps(run: Recording) -> NDArray[np.bool_]:
+    return np.array([step.step == 1 for step in run.steps for _ in step.canvas])
+
+
+def _prompt_inputs(config: Any, run: Recording) -> dict[str, Any]:
+    ids = torch.tensor([run.prompt_ids])
+    if not run.images:
+        return {"input_ids": ids}
+    processor = Gemma4ImageProcessorPil(
+        patch_size=config.vision_config.patch_size,
+        pooling_kernel_size=config.vision_config.pooling_kernel_size,
+        max_soft_tokens=run.image_tokens,
+    )
+    pictures = processor(list(run.images), return_tensors="pt")
+    return {
+        "input_ids": ids,
+        "mm_token_type_ids": (ids == config.image_token_id).long(),
+        "pixel_values": pictures["pixel_values"],
+        "image_position_ids": pictures["image_position_ids"],
+    }

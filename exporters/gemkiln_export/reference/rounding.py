@@ -1,0 +1,25 @@
+"""The yardstick for a quantised bundle: the same weights, rounded to nearest at the same widths."""
+
+import torch
+
+from gemkiln.bundle.manifest import Precision
+from gemkiln_export.checkpoint.inventory import EMBEDDING
+from gemkiln_export.weights.packing import BLOCK
+
+QUANTISED_PARTS = (".self_attn.", ".mlp.", ".self_conditioning.", ".experts.")
+
+
+def plainly_rounded(precision: Precision, name: str, weight: torch.Tensor) -> torch.Tensor:
+    if name == EMBEDDING:
+        return weight.bfloat16().float()
+    if weight.ndim == 1 or not any(part in name for part in QUANTISED_PARTS):
+        return weight
+    return round_to_nearest(weight, 4 if precision == "q4" and ".experts." in name else 8)
+
+
+def round_to_nearest(weight: torch.Tensor, bits: int) -> torch.Tensor:
+    """Symmetric: each block's largest magnitude becomes the largest code."""
+    width = weight.shape[-1]
+    blocks = torch.nn.functional.pad(weight, (0, -width % BLOCK)).unflatten(-1, (-1, BLOCK))
+    scales = (blocks.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)).clamp_min(1e-30)
+    return torch.div(blocks, scales).round_().mul_(scales).flatten(-2)[..., :width]

@@ -1,0 +1,86 @@
+"""transformers' own model in fp32, with each weight in memory only while its module runs.
+
+The embedding table stays loaded. Experts are read one at a time, as the reference indexes them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion
+
+from gemkiln_export.checkpoint.inventory import EMBEDDING, Inventory, Tensor, tied_original
+from gemkiln_export.checkpoint.tensors import ALL_ROWS, Shards
+
+Rounding = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+def unrounded(name: str, weight: torch.Tensor) -> torch.Tensor:
+    return weight
+
+
+class _Stack:
+    """Stands in for a stack of experts' matrices."""
+
+    def __init__(self, read: Callable[[slice], torch.Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, expert: torch.Tensor) -> torch.Tensor:
+        return self._read(slice(int(expert), int(expert) + 1))[0]
+
+
+@contextmanager
+def streamed_model(folder: Path, rounding: Rounding = unrounded) -> Iterator[Any]:
+    config = AutoConfig.from_pretrained(folder, local_files_only=True)
+    with torch.device("meta"):
+        model = DiffusionGemmaForBlockDiffusion._from_config(
+            config, dtype=torch.float32, experts_implementation="eager"
+        )
+    _compute_buffers(model)
+    inventory = Inventory(Shards(folder))
+
+    def read(tensor: Tensor, rows: slice = ALL_ROWS) -> torch.Tensor:
+        return rounding(tensor.name, torch.from_numpy(tensor.read(rows)))
+
+    stored = inventory.take(
+        EMBEDDING, config.text_config.vocab_size, config.text_config.hidden_size
+    )
+    table = torch.empty(stored.shape)
+    for rows in stored.slices():
+        table[rows] = read(stored, rows)
+
+    for name, placeholder in model.state_dict().items():
+        owner, _, attribute = name.rpartition(".")
+        module = model.get_submodule(owner)
+        tensor = inventory.take(tied_original(name), *placeholder.shape)
+        delattr(module, attribute)
+        if tied_original(name) == EMBEDDING:
+            setattr(module, attribute, table)
+        elif owner.endswith(".experts"):
+            setattr(module, attribute, _Stack(partial(read, tensor)))
+        elif len(tensor.shape) == 1 or ".patch_embedder." in name:  # small, or read by a parent
+            setattr(module, attribute, read(tensor))
+        else:
+            _load_while_running(module, attribute, partial(read, tensor))
+    try:
+        yield model.eval()
+    finally:
+        # Its hooks keep the model from being freed at once, and the next one needs the room.
+        table.set_(torch.UntypedStorage())
+
+
+def _load_while_running(module: Any, attribute: str, read: Callable[[], torch.Tensor]) -> None:
+    module.register_forward_pre_hook(lambda *_: setattr(module, attribute, read()))
+    module.register_forward_hook(lambda *_: delattr(module, attribute))
+
+
+def _compute_buffers(model: Any) -> None:
+    """Buffers that no checkpoint stores were left empty on the meta device."""
+    for module in list(model.modules()):
+        if hasattr(module, "rotary_emb"):
+            module.rotary_emb = type(module.rotary_emb)(module.rotary_emb.config)
+        if hasattr(module, "embed_scale"):
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)

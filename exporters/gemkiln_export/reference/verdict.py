@@ -1,0 +1,73 @@
+"""How far a run is from the reference, and whether that is near enough."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.bundle.manifest import Precision
+from gemkiln_export.reference.replay import Outputs
+
+FULL_ENTROPY_ERROR = 0.01
+FULL_ARGMAX_SHARE = 0.99
+# The yardstick rounds weights only. Beside int4 weights our int8 activations are negligible;
+# beside int8 weights they are a second error, and larger than the first where there are outliers.
+YARDSTICK_FACTOR = {"q4": 1.0, "q8": 2.0}
+
+
+@dataclass(frozen=True)
+class Distance:
+    """One entry for each position of each step."""
+
+    entropy_error: NDArray[np.float64]
+    same_argmax: NDArray[np.bool_]
+    state_error: NDArray[np.float32]
+    first_step: NDArray[np.bool_]
+
+    def summary(self) -> dict[str, float]:
+        return {
+            "largest_entropy_error": float(self.entropy_error.max()),
+            "mean_entropy_error": float(self.entropy_error.mean()),
+            "same_argmax": float(self.same_argmax.mean()),
+            "mean_state_error": float(self.state_error.mean()),
+            "first_step_state_error": float(self.state_error[self.first_step].mean()),
+        }
+
+
+def distance(outputs: Outputs, reference: Outputs) -> Distance:
+    apart = np.linalg.norm(outputs.hidden - reference.hidden, axis=1)
+    return Distance(
+        np.abs(outputs.entropy - reference.entropy),
+        outputs.draft == reference.draft,
+        apart / np.linalg.norm(reference.hidden, axis=1),
+        reference.first_step,
+    )
+
+
+def faults_at_full(ours: Distance) -> list[str]:
+    faults = []
+    if not ours.entropy_error.max() <= FULL_ENTROPY_ERROR:
+        faults.append(f"an entropy is off by more than {FULL_ENTROPY_ERROR} nats")
+    if ours.same_argmax.mean() < FULL_ARGMAX_SHARE:
+        faults.append(f"under {FULL_ARGMAX_SHARE:.0%} of the argmax tokens agree")
+    return faults
+
+
+def faults_when_quantised(ours: Distance, yardstick: Distance, precision: Precision) -> list[str]:
+    """States average over the whole width and settle the matter. An entropy or an argmax is one
+    noisy number, so those, which also cover the head, fail only by three standard errors.
+    """
+    factor = YARDSTICK_FACTOR[precision]
+    faults = []
+    excess_state = ours.state_error - factor * yardstick.state_error
+    # First steps count on their own too: self-conditioning can magnify later errors to saturation.
+    if not (excess_state.mean() <= 0 and excess_state[ours.first_step].mean() <= 0):
+        faults.append("its states are further from the reference than the yardstick allows")
+    excesses = {
+        "entropies": ours.entropy_error - factor * yardstick.entropy_error,
+        "argmax tokens": 1.0 * ~ours.same_argmax - factor * ~yardstick.same_argmax,
+    }
+    for name, excess in excesses.items():
+        if not excess.mean() <= 3 * excess.std() / np.sqrt(excess.size):
+            faults.append(f"its {name} are further from the reference than the yardstick allows")
+    return faults
