@@ -1,0 +1,3 @@
+from gemkiln.cli.main import main
+
+main()

@@ -1,0 +1,113 @@
+"""`gemkiln bench`"""
+
+import json
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import psutil
+import typer
+
+from gemkiln.appliance import Appliance
+from gemkiln.cli.console import progress_bar, say
+from gemkiln.cli.models import DeviceOption, ModelArgument, ThreadsOption, choose_model
+from gemkiln.errors import GemkilnError
+from gemkiln.events import Progress, Reply, Step
+from gemkiln.home import home
+from gemkiln.runtime.sessions import instruction_set
+
+
+def bench(
+    model: ModelArgument = None,
+    synthetic: Annotated[
+        bool,
+        typer.Option(
+            "--synthetic",
+            help="Measure the full-size model at q4 with generated weights. "
+            "Takes minutes, and 17 GB of disk while it runs.",
+        ),
+    ] = False,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Roughly how long a prompt.")] = 512,
+    steps: Annotated[int, typer.Option(min=1, help="Denoising steps to time.")] = 8,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Time the prefill and the denoising of one canvas."""
+    if synthetic and model is not None:
+        raise GemkilnError("--synthetic builds its own model. Give it or MODEL, not both.")
+    if synthetic:
+        with _synthetic_bundle() as bundle:
+            figures = measure(bundle, device, threads, prompt_tokens, steps)
+    else:
+        figures = measure(choose_model(model)[0], device, threads, prompt_tokens, steps)
+    if as_json:
+        print(json.dumps(figures, indent=1))
+        return
+    for name, value in figures.items():
+        print(f"{name.replace('_', ' '):<28}{value}")
+
+
+def measure(
+    bundle: str | Path, device: str, threads: int | None, prompt_tokens: int, steps: int
+) -> dict[str, Any]:
+    started = time.perf_counter()
+    with Appliance(bundle, device, threads=threads) as appliance:
+        load_seconds = time.perf_counter() - started
+        # A digit is one token in every tokenizer that these models use.
+        prompt = "".join(map(str, np.random.default_rng(0).integers(10, size=prompt_tokens)))
+        options: dict[str, Any] = {"seed": 0, "max_tokens": 1, "confidence_threshold": 0}
+        say("Warming up")
+        appliance.chat(prompt, max_steps=2, **options)
+        say("Measuring")
+        marks: list[float] = []
+        for event in appliance.stream(prompt, max_steps=steps, **options):
+            if isinstance(event, Progress):
+                marks = [time.perf_counter()]
+            elif isinstance(event, Step):
+                marks.append(time.perf_counter())
+                canvas_length = len(event.canvas)
+            elif isinstance(event, Reply):
+                stats = event.stats
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {
+        "model": appliance.name,
+        "kernels": instruction_set(),
+        "threads": threads or psutil.cpu_count(logical=False),
+        "load_seconds": round(load_seconds, 2),
+        "prompt_tokens": stats.prompt_tokens,
+        "prefill_tokens_per_second": round(stats.prompt_tokens / stats.prefill_seconds, 1),
+        "canvas_length": canvas_length,
+        "steps": stats.steps,
+        "median_step_seconds": round(statistics.median(b - a for a, b in pairwise(marks)), 4),
+        "peak_memory_gb": round(peak * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
+    }
+
+
+@contextmanager
+def _synthetic_bundle() -> Iterator[Path]:
+    from gemkiln_export.export import write_bundle
+    from gemkiln_export.generated.checkpoint import generated_checkpoint
+    from gemkiln_export.generated.geometry import FULL_SIZE
+
+    # Under the data folder, because the system's temporary folder may be held in memory.
+    try:
+        home().mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="bench-", dir=home())
+    except OSError as error:
+        raise GemkilnError(
+            f"Cannot write in {home()}: {error.strerror}. Set GEMKILN_HOME to another folder."
+        ) from error
+    with scratch as folder:
+        bundle = Path(folder) / "synthetic"
+        with progress_bar("Generating weights", in_bytes=True) as update:
+            write_bundle(generated_checkpoint(FULL_SIZE), bundle, "q4", update)
+        yield bundle

@@ -1,0 +1,129 @@
+"""`gemkiln verify`"""
+
+import json
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from PIL import Image
+
+from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.cli.console import progress_bar, say
+from gemkiln.errors import GemkilnError
+from gemkiln.prompt.image_files import load_image
+from gemkiln.recording import Recorder, Recording
+
+PROMPT = "Describe this picture in detail, and then write a long story about it."
+
+
+def verify(
+    model: Annotated[str, typer.Argument(help="A bundle folder or a name in the model store.")],
+    against: Annotated[
+        str, typer.Option(metavar="SOURCE", help="The checkpoint it was made from.")
+    ],
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", "-p", help="Default: a question on a test picture.")
+    ] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="A picture; repeatable.")] = None,
+    canvases: Annotated[int, typer.Option(min=1, help="Most canvases to replay.")] = 2,
+    steps: Annotated[int, typer.Option(min=1, help="Most steps of each canvas.")] = 3,
+    seed: int = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Replay a run through transformers in fp32, and report the error."""
+    if find_spec("torch") is None:
+        raise GemkilnError(
+            "verify needs PyTorch. Install gemkiln's `reference` extra, or run `pip install torch`."
+        )
+    pictures = [load_image(path, 1) for path in image or ()]
+    if prompt is None and not pictures:
+        pictures = [_test_picture()]
+    say("Checking the bundle's checksums")
+    bundle = open_bundle(model, trust_stamps=False)
+    checkpoint = _matching_checkpoint(bundle, against)
+    say("Running the bundle")
+    with Recorder(bundle.folder) as recorder:
+        max_tokens = canvases * bundle.model.denoising.canvas_length
+        run = recorder.record(
+            prompt or PROMPT,
+            pictures,
+            image_tokens=70,
+            max_tokens=max_tokens,
+            max_steps=steps,
+            seed=seed,
+        )
+    report = _compare(bundle, checkpoint, run)
+    print(json.dumps(report, indent=1) if as_json else _table(report))
+    if report["faults"]:
+        raise GemkilnError(
+            f"{model} does not match {against}: {'; '.join(report['faults'])}. If it was made "
+            "from that checkpoint, export it again, and report these figures if it still fails."
+        )
+    say("Verified.", "green")
+
+
+def _test_picture() -> Image.Image:
+    gradient = Image.linear_gradient("L")
+    fractal = Image.effect_mandelbrot(gradient.size, (-2, -1.25, 0.5, 1.25), 40)
+    return Image.merge("RGB", (fractal, gradient, Image.radial_gradient("L"))).resize((320, 240))
+
+
+def _matching_checkpoint(bundle: Bundle, source: str) -> Path:
+    from gemkiln_export.checkpoint.folder import read_checkpoint
+    from gemkiln_export.checkpoint.locate import locate
+
+    folder, origin = locate(source)
+    model = read_checkpoint(folder, origin).model
+    for part in ("text", "vision"):
+        ours, theirs = getattr(bundle.model, part), getattr(model, part)
+        if differing := [name for name, value in ours if value != getattr(theirs, name)]:
+            raise GemkilnError(
+                f"{source} is another model: its {part} settings differ in {', '.join(differing)}. "
+                f"This bundle was made from {bundle.manifest.source.name}."
+            )
+    return folder
+
+
+def _compare(bundle: Bundle, checkpoint: Path, run: Recording) -> dict[str, Any]:
+    from gemkiln_export.reference import verdict
+    from gemkiln_export.reference.replay import recorded_outputs, replay
+    from gemkiln_export.reference.rounding import plainly_rounded
+    from gemkiln_export.reference.streamed import streamed_model
+
+    precision = bundle.manifest.precision
+    with progress_bar("Replaying in fp32") as update, streamed_model(checkpoint) as model:
+        reference = replay(model, run, update)
+    ours = verdict.distance(recorded_outputs(run), reference)
+    errors = {"gemkiln": ours.summary()}
+    if precision == "full":
+        faults = verdict.faults_at_full(ours)
+    else:
+        rounded = streamed_model(checkpoint, partial(plainly_rounded, precision))
+        with progress_bar("Replaying with plainly rounded weights") as update, rounded as model:
+            yardstick = verdict.distance(replay(model, run, update), reference)
+        errors["plain_rounding"] = yardstick.summary()
+        faults = verdict.faults_when_quantised(ours, yardstick, precision)
+    return {
+        "precision": precision,
+        "prompt_tokens": len(run.prompt_ids),
+        "canvases": run.steps[-1].canvas_index + 1,
+        "steps": len(run.steps),
+        "router_ties_followed": reference.ties_followed,
+        "errors": errors,
+        "faults": faults,
+    }
+
+
+def _table(report: dict[str, Any]) -> str:
+    def line(name: str, *cells: object) -> str:
+        return f"{name:<24}{''.join(f'{cell:>16}' for cell in cells)}".replace("_", " ")
+
+    errors = report["errors"]
+    facts = [line(name, value) for name, value in report.items() if isinstance(value, int | str)]
+    figures = [
+        line(name, *(f"{column[name]:.4g}" for column in errors.values()))
+        for name in errors["gemkiln"]
+    ]
+    return "\n".join([*facts, "", line("against fp32", *errors), *figures])

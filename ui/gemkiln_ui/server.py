@@ -1,0 +1,81 @@
+"""Serves the page."""
+
+import ipaddress
+import secrets
+import socket
+
+import gradio as gr
+import uvicorn
+from fastapi import FastAPI
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gemkiln import Appliance, GemkilnError
+from gemkiln_ui.page import CSS, THEME, build_page
+
+# Whatever a reply contains, the browser loads nothing from another host.
+CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'"
+
+
+class ContentPolicy:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).append("Content-Security-Policy", CONTENT_POLICY)
+            await send(message)
+
+        await self._app(scope, receive, with_policy)
+
+
+def listen(host: str, port: int, key: str | None) -> socket.socket:
+    try:
+        options = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, target = min(options, key=lambda option: option[0])  # IPv4 before IPv6
+        if not (key or ipaddress.ip_address(target[0]).is_loopback):
+            raise GemkilnError(
+                f"Serving on {host} lets other machines use the model. Add --api-key, "
+                "or leave --host out."
+            )
+        return socket.create_server(target, family=family)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (")[0]
+        raise GemkilnError(
+            f"Cannot serve on {host}, port {port}: {reason}. Choose another --host or --port."
+        ) from error
+
+
+def address(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def build_site(appliance: Appliance, notice: str, key: str | None) -> FastAPI:
+    def has_key(_user: str, password: str) -> bool:
+        return secrets.compare_digest(password.encode(), (key or "").encode())
+
+    site = FastAPI(openapi_url=None)
+    site.add_middleware(ContentPolicy)
+    gr.mount_gradio_app(
+        site,
+        build_page(appliance, notice),
+        path="/",
+        auth=has_key if key else None,
+        auth_message="Enter any name, and the key as the password.",
+        theme=THEME,
+        css=CSS,
+        footer_links=[],
+        run_history=False,
+        ssr_mode=False,
+        enable_monitoring=False,
+        mcp_server=False,
+    )
+    return site
+
+
+def run(site: FastAPI, listener: socket.socket) -> None:
+    # An open tab holds a connection for ever, so shutdown cannot wait for them all.
+    config = uvicorn.Config(site, log_level="critical", timeout_graceful_shutdown=1)
+    uvicorn.Server(config).run([listener])
