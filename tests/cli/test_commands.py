@@ -1,0 +1,102 @@
+import json
+import os
+import pty
+import socket
+
+import pytest
+
+from gemkiln import Appliance
+from tests.support.small_models import picture
+from tests.support.tools import GEMKILN, run
+
+SHORT = ["--max-tokens", "40", "--max-steps", "2", "--seed", "5"]
+OPTIONS = {"max_tokens": 40, "max_steps": 2, "seed": 5}
+
+
+def reply(bundle, prompt, images=None, **options):
+    with Appliance(bundle) as appliance:
+        text = appliance.chat(prompt, images, **OPTIONS, **options).text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def test_export_then_chat_with_pictures(checkpoints, tmp_path):
+    bundle, pictures = tmp_path / "my [bold] model", [tmp_path / "a b.png", tmp_path / "c.jpg"]
+    exported = run(*GEMKILN, "export", checkpoints(), "-o", bundle)
+    assert "Exporting: 100%" in exported.stderr
+    assert f"Wrote {bundle} (q4," in exported.stderr
+    for seed, path in enumerate(pictures):
+        picture(30, 20, seed).save(path)
+    images = [word for path in pictures for word in ("--image", path)]
+    chat = run(*GEMKILN, "chat", bundle, "-p", "What?", *images, "--image-tokens", "70", *SHORT)
+    assert chat.stdout == reply(bundle, "What?", pictures, image_tokens=70) + "\n"
+    assert "40 tokens, 6 steps" in chat.stderr
+
+
+def test_piped_input_is_one_message(bundles):
+    chat = run(*GEMKILN, "chat", bundles(), *SHORT, input="one\ntwo\n")
+    assert chat.stdout == reply(bundles(), "one\ntwo") + "\n"
+
+
+def test_a_conversation_keeps_its_history_and_survives_mistakes(bundles, tmp_path):
+    picture(30, 20).save(tmp_path / "a b.png")
+    lines = [
+        "/image nowhere.png",
+        f"/image '{tmp_path}/a b.png'",
+        "One",
+        "Two",
+        "/new",
+        "Three",
+        "/exit",
+    ]
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, "".join(f"{line}\n" for line in lines).encode())
+    chat = run(*GEMKILN, "chat", bundles(), *SHORT, stdin=terminal, timeout=120)
+    os.close(keyboard), os.close(terminal)
+    assert "Cannot read the picture 'nowhere.png'" in chat.stderr
+    image = {"type": "image", "image": tmp_path / "a b.png"}
+    history = [{"role": "user", "content": [image, {"type": "text", "text": "One"}]}]
+    with Appliance(bundles()) as appliance:
+        history += [{"role": "assistant", "content": appliance.chat(history, **OPTIONS).text}]
+    second = reply(bundles(), [*history, {"role": "user", "content": "Two"}])
+    assert chat.stdout.endswith(f"> {second}\n> > {reply(bundles(), 'Three')}\n> ")
+
+
+def test_with_no_model_an_untrained_one_answers_and_says_so(tmp_path):
+    chat = run(
+        *GEMKILN, "chat", "-p", "Hi", *SHORT, env=os.environ | {"GEMKILN_HOME": str(tmp_path)}
+    )
+    assert "untrained" in chat.stderr
+    assert f"-o '{tmp_path}/models/diffusiongemma'" in chat.stderr
+
+
+def test_bench_reports_what_it_ran(bundles):
+    figures = json.loads(run(*GEMKILN, "bench", bundles(), "--steps", "3", "--json").stdout)
+    assert (figures["steps"], figures["prompt_tokens"], figures["canvas_length"]) == (3, 528, 16)
+    assert figures["median_step_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("chat nowhere -p Hi", "'nowhere' is neither a folder nor a model"),
+        ("chat {bundle}", "The message is empty"),
+        ("chat {bundle} -p Hi --image nowhere.png", "Cannot read the picture 'nowhere.png'"),
+        ("chat {bundle} -p Hi --image-tokens 9", "image_tokens=9"),
+        ("chat {bundle} -p Hi --device cuda", "CPU only"),
+        ("export {bundle} -o out", "is a bundle"),
+        ("export {bundle} -o out --target cuda", "CPU only"),
+        ("export {bundle} -o out --drafter x", "cannot export a drafter"),
+        ("bench {bundle} --synthetic", "not both"),
+        ("serve {bundle} --host 0.0.0.0", "Add --api-key"),
+        ("serve {bundle} --port {taken}", "Address already in use. Choose another"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(bundles, tmp_path, arguments, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        words = arguments.format(bundle=bundles(), taken=taken.getsockname()[1]).split()
+        done = run(*GEMKILN, *words, expect=1, cwd=tmp_path)
+    [line] = done.stderr.splitlines()
+    assert line.startswith("Error: ")
+    assert message in line
+    assert not done.stdout
+    assert not list(tmp_path.iterdir())

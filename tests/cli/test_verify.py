@@ -1,0 +1,73 @@
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from gemkiln import GemkilnError
+from gemkiln.cli.main import app
+from gemkiln.recording import Recorder
+from gemkiln.runtime.runner import Runner
+from gemkiln_export.export import export
+from gemkiln_export.reference.replay import replay
+from gemkiln_export.reference.streamed import streamed_model
+from gemkiln_export.weights import quantize
+from tests.support import small_models
+
+
+def verify(bundle, source, *options):
+    return CliRunner().invoke(app, ["verify", str(bundle), "--against", str(source), *options])
+
+
+@pytest.mark.parametrize("geometry", small_models.GEOMETRIES)
+def test_the_streamed_reference_is_the_whole_model(bundles, checkpoints, geometry):
+    with Recorder(bundles(geometry)) as recorder:
+        picture = small_models.picture(9, 7)
+        run = recorder.record("Hi", [picture], image_tokens=70, max_steps=2, max_tokens=90, seed=0)
+    with streamed_model(checkpoints(geometry)) as model:
+        streamed = replay(model, run)
+        assert not hasattr(model.model.decoder.layers[0].self_attn.q_proj, "weight")
+    whole = replay(small_models.oracle(checkpoints(geometry)), run)
+    np.testing.assert_allclose(streamed.entropy, whole.entropy, atol=1e-3)
+
+
+@pytest.mark.parametrize("geometry", ["plain", "ragged", "wide"])
+@pytest.mark.parametrize("precision", ["full", "q8", "q4"])
+def test_a_bundle_verifies_against_its_source(bundles, checkpoints, geometry, precision):
+    result = verify(
+        bundles(geometry, precision), checkpoints(geometry), "--json", "--canvases", "8"
+    )
+    assert result.exit_code == 0, result.output
+    report = json.loads(result.stdout)
+    assert (report["canvases"], report["steps"], report["faults"]) == (8, 24, [])
+    assert ("plain_rounding" in report["errors"]) == (precision != "full")
+
+
+@pytest.mark.parametrize("precision", ["full", "q8", "q4"])
+def test_other_weights_fail_after_the_figures_are_shown(bundles, tmp_path, precision):
+    result = verify(bundles("plain", precision), small_models.save("plain", tmp_path, seed=1))
+    assert "largest entropy error" in result.stdout
+    assert isinstance(result.exception, GemkilnError)
+    assert "does not match" in str(result.exception)
+
+
+def test_a_worse_quantiser_fails(checkpoints, tmp_path, monkeypatch):
+    monkeypatch.setattr(quantize, "INT4_REACHES", (4.0,))
+    export(str(checkpoints("wide")), tmp_path / "coarse", "q4")
+    assert "its states are further" in str(
+        verify(tmp_path / "coarse", checkpoints("wide")).exception
+    )
+
+
+def test_a_fault_in_the_head_alone_fails(bundles, checkpoints, monkeypatch):
+    run_head = Runner._run_head
+    monkeypatch.setattr(
+        Runner, "_run_head", lambda self, hidden, rows: run_head(self, hidden / 2, rows)
+    )
+    result = verify(bundles("wide", "q4"), checkpoints("wide"), "--steps", "1")
+    assert "its entropies are further" in str(result.exception)
+
+
+def test_another_geometry_is_refused_by_name(bundles, checkpoints):
+    result = verify(bundles("plain"), checkpoints("wide"))
+    assert "another model: its text settings differ in width" in str(result.exception)

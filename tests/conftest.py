@@ -1,0 +1,36 @@
+import functools
+
+import pytest
+
+from gemkiln_export.export import export
+from tests.support import small_models
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEMKILN_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("GEMKILN_ISA", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Geometry name -> a checkpoint folder that transformers saved. Copy one before changing it."""
+
+    @functools.cache
+    def checkpoint(geometry="plain"):
+        return small_models.save(geometry, tmp_path_factory.mktemp(geometry))
+
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
+def bundles(checkpoints, tmp_path_factory):
+    @functools.cache
+    def bundle(geometry="plain", precision="full"):
+        folder = tmp_path_factory.mktemp("bundles") / f"{geometry}-{precision}"
+        export(str(checkpoints(geometry)), folder, precision)
+        return folder
+
+    return bundle

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from gemkiln.bundle.contract import PAGE_TOKENS as PAGE
+from tests.support.operators import BF16, run_operator
+
+cache_types = pytest.mark.parametrize("dtype", [np.float32, BF16], ids=["fp32", "bf16"])
+
+
+class Batch:
+    """A windowed chunk with a picture, a canvas, one decoded token, and a row that sees nothing.
+
+    Pages are shuffled, and every slot that holds no key holds NaN.
+    """
+
+    cached = (100, 130, 63)
+
+    def __init__(self, heads, kv_heads, size, dtype):
+        random = np.random.default_rng(size)
+        rows = [(p, 0, 1, p - 40, p + 1, 0, 0) for p in range(100, 140)]
+        rows += [(p, 0, 1, min(p - 40, 140), 200, 0, 0) for p in range(140, 200)]
+        rows += [(p, 1, 0, 70, 130, 100, 170) for p in range(130, 200)]
+        rows += [(63, 2, 1, 0, 64, 0, 0), (0, 2, 0, 0, 0, 0, 0)]
+        self.rows, self.dtype = np.array(rows, np.int32), dtype
+        self.queries = random.standard_normal((len(rows), heads, size), np.float32) / size**0.25
+        self.fresh = random.standard_normal((2, len(rows), kv_heads, size), np.float32)
+        self.table = random.permutation(12).reshape(3, 4).astype(np.int32)
+        self.slots = np.full((2, 12, PAGE, kv_heads, size), np.nan, dtype)
+        for sequence, length in enumerate(self.cached):
+            past = random.standard_normal((2, length, kv_heads, size))
+            self.slots[:, *self.place(sequence, np.arange(length))] = past
+        self.table[1, 0] = -1
+
+    def place(self, sequence, positions):
+        return self.table[sequence, positions // PAGE], positions % PAGE
+
+    def run(self, rows=slice(None), slots=None, **options):
+        keys, values = self.slots if slots is None else slots
+        data = self.rows[rows]
+        inputs = [self.queries[rows], *self.fresh[:, rows]]
+        inputs += [keys.transpose(0, 2, 3, 1), values.transpose(0, 2, 1, 3), self.table]
+        inputs += [*data[:, :3].T, data[:, 3:]]
+        types = [np.float32, self.dtype, self.dtype]
+        mixed, keys, values = run_operator("MaskedAttention", inputs, types, **options)
+        return mixed, np.stack([keys.transpose(0, 3, 1, 2), values.transpose(0, 2, 1, 3)])
+
+    def expected(self):
+        slots, fresh = self.slots.copy(), self.fresh.astype(self.dtype)
+        for row, (position, sequence, writes, *_) in enumerate(self.rows):
+            if writes:
+                slots[:, *self.place(sequence, position)] = fresh[:, row]
+        mixed = np.zeros(self.queries.shape)
+        for row, (_, sequence, _, begin, end, first, last) in enumerate(self.rows[:-1]):
+            seen = [slots[:, *self.place(sequence, np.arange(begin, end))], fresh[:, first:last]]
+            seen = np.concatenate(seen, axis=1).astype(np.float64)
+            keys, values = seen.repeat(mixed.shape[1] // seen.shape[2], axis=2)
+            weights = softmax(np.einsum("hd,khd->hk", self.queries[row], keys), axis=1)
+            mixed[row] = np.einsum("hk,khd->hd", weights, values)
+        return mixed.reshape(len(mixed), -1), slots
+
+
+def assert_matches(batch, **options):
+    (mixed, slots), (expected, expected_slots) = batch.run(**options), batch.expected()
+    np.testing.assert_allclose(mixed, expected, atol=5e-5)
+    np.testing.assert_array_equal(slots.astype(np.float32), expected_slots.astype(np.float32))
+
+
+@cache_types
+@pytest.mark.parametrize("shape", [(4, 2, 256), (8, 1, 512), (3, 3, 72), (2, 1, 7)])
+def test_the_kernel_is_masked_softmax_attention(instruction_set, dtype, shape):
+    assert_matches(Batch(*shape, dtype))
+
+
+@cache_types
+def test_the_standard_body_is_the_same_function(dtype):
+    assert_matches(Batch(4, 2, 24, dtype), kernels=False)
+
+
+@cache_types
+@pytest.mark.parametrize("cut", [1, 27, 28, 40])
+def test_rows_are_bitwise_the_same_in_any_chunking(instruction_set, dtype, cut):
+    batch = Batch(4, 2, 40, dtype)
+    whole, _ = batch.run()
+    first, slots = batch.run(slice(0, cut), threads=1)
+    second, _ = batch.run(slice(cut, 100), slots, threads=3)
+    np.testing.assert_array_equal(np.concatenate([first, second]), whole[:100])
+
+
+@pytest.mark.parametrize(
+    "row, column, value, message",
+    [
+        (100, 3, 10, "sequence 1 has no page for position 0"),
+        (170, 4, 5000, "sequence 2 has no page for position 256"),
+        (170, 0, -1, "sequence 2 has no page for position -1"),
+        (170, 1, 3, "sequence 3 has no page"),
+        (100, 6, 173, "row 100 has a range out of bounds"),
+        (0, 3, -1, "row 0 has a range out of bounds"),
+    ],
+)
+def test_row_data_that_points_outside_is_refused(row, column, value, message):
+    batch = Batch(2, 1, 8, np.float32)
+    batch.rows[row, column] = value
+    with pytest.raises(Exception, match=message):
+        batch.run()

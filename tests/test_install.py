@@ -1,0 +1,57 @@
+"""Installed into a clean environment without torch, away from the checkout."""
+
+import shutil
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from tests.support.browser import serving
+from tests.support.small_models import picture
+from tests.support.tools import ROOT, run
+
+pytestmark = pytest.mark.install
+
+
+@pytest.fixture(scope="module")
+def scratch():
+    with tempfile.TemporaryDirectory() as folder:
+        run(sys.executable, "-m", "venv", Path(folder) / "clean env")
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def repository(scratch):
+    """The working tree as a repository of its own, so that uncommitted changes count."""
+    copy = scratch / "repository"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "dist", "__pycache__"))
+    git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        run(*git, *command)
+    return copy
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_it_exports_chats_and_serves(scratch, repository, checkpoints, tmp_path, origin):
+    tools = scratch / "clean env/bin"
+    pip, gemkiln = [tools / "python", "-m", "pip"], tools / "gemkiln"
+    package = f"git+{repository.as_uri()}"
+    if origin == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+        [package] = tmp_path.glob("gemkiln-*-py3-none-*.whl")
+    run(*pip, "uninstall", "--yes", "gemkiln")
+    run(*pip, "install", "--no-compile", package)
+
+    picture(30, 20).save(tmp_path / "photo.png")
+    run(gemkiln, "export", checkpoints("wide"), "-o", "model", cwd=tmp_path)
+    options = ["-p", "What?", "--image", "photo.png", "--max-tokens", "9", "--max-steps", "2"]
+    assert "9 tokens, 2 steps" in run(gemkiln, "chat", "model", *options, cwd=tmp_path).stderr
+    no_torch = run(
+        gemkiln, "verify", "model", "--against", checkpoints("wide"), cwd=tmp_path, expect=1
+    )
+    assert "needs PyTorch" in no_torch.stderr
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serving(tmp_path / "model", command=[gemkiln]) as address, direct.open(address) as page:
+        assert b"Soft tokens per picture" in page.read()

@@ -1,0 +1,78 @@
+"""Six layers with the published names, widths, tokenizer and template, and random weights."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from gemkiln import Appliance
+from tests.support.browser import Chat, chromium, serving
+from tests.support.small_models import picture
+from tests.support.tools import GEMKILN, run, shared
+
+pytestmark = pytest.mark.real_width
+
+
+def run_watching_memory(*command):
+    """Standard output, and the most anonymous memory that the command was seen to hold."""
+    peak = 0
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            with suppress(TypeError):  # the line is gone while the process exits
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = max(peak, 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1]))
+            time.sleep(0.02)
+        output = process.stdout.read()
+    assert process.returncode == 0, output
+    return output, peak
+
+
+@pytest.fixture(scope="module")
+def exported():
+    tool = shared("tools/random_checkpoint.py")
+    if shutil.disk_usage(tempfile.gettempdir()).free < 17e9:
+        pytest.skip("the real-width checkpoint and its bundle need 17 GB of disk")
+    with tempfile.TemporaryDirectory() as scratch:
+        source, bundle = Path(scratch) / "source", Path(scratch) / "bundle"
+        run(sys.executable, tool, "diffusiongemma", source)
+        yield source, bundle, run_watching_memory(*GEMKILN, "export", source, "-o", bundle)[1]
+
+
+def test_export_stays_within_4_gb(exported):
+    assert 0 < exported[2] <= 4e9
+
+
+def test_the_prompt_ids_are_the_published_ones(exported):
+    with Appliance(exported[1]) as appliance:
+        reply = appliance.chat("What is the capital of France?", max_tokens=1, max_steps=1)
+    expected = "2,105,2364,107,3689,563,506,5279,529,7001,236881,106,107,105,4368,107"
+    assert ",".join(map(str, reply.prompt_ids)) == expected
+
+
+def test_q4_verifies_within_8_gb(exported):
+    source, bundle, _ = exported
+    options = ["--canvases", "1", "--steps", "2", "--json"]
+    output, peak = run_watching_memory(*GEMKILN, "verify", bundle, "--against", source, *options)
+    errors = json.loads(output)["errors"]
+    assert errors["gemkiln"]["mean_state_error"] <= errors["plain_rounding"]["mean_state_error"]
+    assert peak <= 8e9
+
+
+def test_a_picture_is_answered_in_the_browser(exported, tmp_path):
+    picture(640, 480).save(tmp_path / "photo.jpg")
+    # Random weights never end their turn, so the context ends the reply after one canvas.
+    with serving(exported[1], "--context", "200") as address, chromium() as browser:
+        chat = Chat(browser.new_page(), address)
+        chat.page.get_by_label("70", exact=True).check()
+        chat.attach(tmp_path / "photo.jpg")
+        chat.send("What is this?")
+        chat.wait_for_status(r"120 tokens, 48 steps", seconds=600)
+        expect(chat.log.get_by_test_id("bot")).to_contain_text(re.compile(r"\w{3}"))
