@@ -89,8 +89,8 @@ def time_transformers(model: Any, prompt_ids: list[int]) -> Times:
     with ExitStack() as hooks, suppress(EnoughStepsError):
         hooks.enter_context(decoder.layers[0].register_forward_pre_hook(mark("first")))
         hooks.enter_context(decoder.layers[-1].register_forward_hook(mark("last")))
-        hooks.enter_context(model.register_forward_pre_hook(mark("called")))
-        hooks.enter_context(model.register_forward_hook(mark("returned")))
+        hooks.enter_context(decoder.register_forward_pre_hook(mark("called")))
+        hooks.enter_context(model.lm_head.register_forward_hook(mark("returned")))
         model.generate(torch.tensor([prompt_ids]), streamer=clock)
     return {
         "step": np.diff(clock.marks).tolist(),
