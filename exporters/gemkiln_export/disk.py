@@ -13,8 +13,16 @@ from rich.filesize import decimal
 from gemkiln.errors import ExportError
 
 
+def _nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def same_disk(one: Path, other: Path) -> bool:
+    return _nearest_existing(one).stat().st_dev == _nearest_existing(other).stat().st_dev
+
+
 def require_space(path: Path, size: int, what: str) -> None:
-    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    existing = _nearest_existing(path)
     free = shutil.disk_usage(existing).free
     if size > free:
         raise ExportError(

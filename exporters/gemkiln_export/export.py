@@ -9,10 +9,12 @@ from pathlib import Path
 from gemkiln.bundle import manifest as files
 from gemkiln.bundle.integrity import mark_checked
 from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision
+from gemkiln_export.checkpoint.config import describe
 from gemkiln_export.checkpoint.folder import Checkpoint, read_checkpoint
 from gemkiln_export.checkpoint.inventory import EMBEDDING, Inventory
 from gemkiln_export.checkpoint.locate import locate
-from gemkiln_export.disk import require_vacant, staged
+from gemkiln_export.disk import require_space, require_vacant, same_disk, staged
+from gemkiln_export.generated.checkpoint import generated_checkpoint
 from gemkiln_export.graphs.backbone import build_backbone
 from gemkiln_export.graphs.components import add_table, as_stored
 from gemkiln_export.graphs.head import build_head
@@ -37,8 +39,16 @@ class Plan:
 def export(
     source: str, destination: Path, precision: Precision, on_progress: OnProgress | None = None
 ) -> Manifest:
+    def require_room(settings: Path, download: int) -> None:
+        # A plan needs only shapes, which the config alone decides.
+        size = plan_bundle(generated_checkpoint(describe(settings, {}, {})), precision).size
+        if same_disk(settings, destination):
+            require_space(destination, size + download, "The download with its bundle")
+        require_space(destination, size, "The bundle")
+
     require_vacant(destination)  # before a download, and again under the lock
-    return write_bundle(read_checkpoint(*locate(source)), destination, precision, on_progress)
+    checkpoint = read_checkpoint(*locate(source, require_room))
+    return write_bundle(checkpoint, destination, precision, on_progress)
 
 
 def plan_bundle(checkpoint: Checkpoint, precision: Precision) -> Plan:

@@ -24,7 +24,8 @@ class Hub(BaseHTTPRequestHandler):
         digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if rest.startswith("/resolve/"):
             name = rest.split("/", 3)[3]
-            self.server.fetched.add(name)
+            if self.command == "GET":
+                self.server.fetched.add(name)
             return self.answer(files[name], 200, {"ETag": digests[name], "X-Repo-Commit": COMMIT})
         tree = [
             {"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files
@@ -96,3 +97,13 @@ def test_an_id_is_downloaded_and_later_read_from_the_cache(hub, bundles, tmp_pat
 def test_a_wrong_id_is_refused_before_weights_are_fetched(hub, repo, message):
     assert message in hub.export(repo, expect=1).stderr
     assert hub.fetched <= {"config.json"}
+
+
+def test_space_for_download_and_bundle_is_checked_before_weights_are_fetched(hub):
+    config = json.loads(hub.repos["org/whole"]["config.json"])
+    config["text_config"] |= {"hidden_size": 2**21, "moe_intermediate_size": 2**21}
+    hub.repos["org/whole"]["config.json"] = json.dumps(config).encode()
+    assert re.search(
+        r"download with its bundle needs \S+ TB", hub.export("org/whole", expect=1).stderr
+    )
+    assert hub.fetched == {"config.json"}

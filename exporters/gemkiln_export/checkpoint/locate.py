@@ -1,6 +1,7 @@
 """Finds the folder of a SOURCE, downloading it if it is a Hugging Face id."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,11 @@ SETTINGS = ["config.json", "hf_quant_config.json"]
 EVERYTHING = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
 
 
-def locate(source: str) -> tuple[Path, Source]:
+# Called before weights are fetched, with the folder that holds the config and the bytes to come.
+BeforeDownload = Callable[[Path, int], None]
+
+
+def locate(source: str, before_download: BeforeDownload = lambda *_: None) -> tuple[Path, Source]:
     path = Path(source).expanduser()
     if source and path.exists():
         return path, Source(name=str(path.resolve()))
@@ -27,7 +32,7 @@ def locate(source: str) -> tuple[Path, Source]:
             "google/diffusiongemma-26B-A4B-it."
         )
     try:
-        folder = _download(source)
+        folder = _download(source, before_download)
     except ExportError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
@@ -35,7 +40,7 @@ def locate(source: str) -> tuple[Path, Source]:
     return folder, Source(name=source, revision=folder.name)
 
 
-def _download(repo: str) -> Path:
+def _download(repo: str, before_download: BeforeDownload) -> Path:
     def snapshot(patterns: list[str], **options: Any) -> Any:
         return huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **options)
 
@@ -49,7 +54,9 @@ def _download(repo: str) -> Path:
         files = snapshot(EVERYTHING, revision=folder.name, dry_run=True)
     except hub_errors.DryRunError:
         return folder  # no network: what the cache holds is checked like any other folder
-    require_space(folder, sum(f.file_size for f in files if f.will_download), "The download")
+    if size := sum(file.file_size for file in files if file.will_download):
+        require_space(folder, size, "The download")
+        before_download(folder, size)
     return Path(snapshot(EVERYTHING, revision=folder.name))
 
 
