@@ -13,9 +13,12 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @contextmanager
-def serving(*arguments, command=GEMKILN):
+def serving(*arguments, command=GEMKILN, env=None):
     server = subprocess.Popen(
-        [*command, "serve", *map(str, arguments), "--port", "0"], stderr=subprocess.PIPE, text=True
+        [*command, "serve", *map(str, arguments), "--port", "0"],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=env,
     )
     try:
         log = ""

@@ -1,3 +1,4 @@
+import os
 import re
 import threading
 import time
@@ -148,3 +149,18 @@ def test_serve_without_a_model_says_so_and_a_key_guards_it(page):
         expect(page.locator("#notice").first).to_contain_text("untrained")
         chat.send("Hello")
         chat.wait_for_status("step|tokens/s")
+
+
+def test_uploads_are_private_and_go_with_the_server(page, bundles, tmp_path):
+    picture(30, 20).save(tmp_path / "photo.png")
+    (temporary := tmp_path / "temporary").mkdir()
+    with serving(
+        bundles(), "--context", "300", env=os.environ | {"TMPDIR": str(temporary)}
+    ) as address:
+        chat = Chat(page, address)
+        chat.attach(tmp_path / "photo.png")
+        chat.send("What?")
+        chat.wait_for_status("tokens/s")
+        [upload] = temporary.rglob("photo.png")
+        assert (temporary / upload.relative_to(temporary).parts[0]).stat().st_mode & 0o077 == 0
+    assert not list(temporary.rglob("photo.png"))

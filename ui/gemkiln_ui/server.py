@@ -1,8 +1,12 @@
 """Serves the page."""
 
 import ipaddress
+import os
 import secrets
 import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import gradio as gr
 import uvicorn
@@ -45,6 +49,17 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
         raise GemkilnError(
             f"Cannot serve on {host}, port {port}: {reason}. Choose another --host or --port."
         ) from error
+
+
+@contextmanager
+def private_uploads() -> Iterator[None]:
+    """Gradio would keep pictures for ever, in a folder that every user of the machine can read."""
+    with tempfile.TemporaryDirectory(prefix="gemkiln-uploads-") as folder:
+        os.environ["GRADIO_TEMP_DIR"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["GRADIO_TEMP_DIR"]
 
 
 def address(listener: socket.socket) -> str:

@@ -28,7 +28,7 @@ def serve(
     from gemkiln_ui import server
 
     # The port comes first, so that a clash does not wait for the model to load.
-    with server.listen(host, port, api_key) as listener:
+    with server.listen(host, port, api_key) as listener, server.private_uploads():
         bundle, notice = choose_model(model)
         with Appliance(bundle, device, context=context, threads=threads) as appliance:
             site = server.build_site(appliance, notice, api_key)
