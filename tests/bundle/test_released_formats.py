@@ -1,0 +1,37 @@
+"""Bundles that released versions wrote must keep running. Never write these files again.
+
+The archive holds a tiny model with generated weights at `q4` and `full`, and each one's first step
+for the request below.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from gemkiln import Appliance, Step
+
+
+def first_step(bundle):
+    with Appliance(bundle) as appliance:
+        picture = Image.new("RGB", (30, 20), "teal")
+        events = appliance.stream(
+            "Hello", [picture], image_tokens=70, seed=1, max_steps=1, max_tokens=1
+        )
+        return next(event for event in events if isinstance(event, Step))
+
+
+# At q4, instruction sets round some activations differently, and routers then choose differently.
+@pytest.mark.parametrize("precision, agreement", [("full", 1.0), ("q4", 0.8)])
+def test_format_1_gives_what_it_gave(tmp_path, precision, agreement):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = json.loads((tmp_path / f"{precision}.json").read_text())
+    step = first_step(tmp_path / precision)
+    assert step.canvas == expected["canvas"]
+    assert np.mean(np.equal(step.draft, expected["draft"])) >= agreement
+    if precision == "full":
+        np.testing.assert_allclose(step.entropy, expected["entropy"], atol=1e-3)
