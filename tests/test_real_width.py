@@ -59,7 +59,7 @@ def test_the_prompt_ids_are_the_published_ones(exported):
 
 def test_q4_verifies_within_8_gb(exported):
     source, bundle, _ = exported
-    options = ["--canvases", "1", "--steps", "2", "--json"]
+    options = ["--canvases", "1", "--steps", "2", "--own-routes", "--json"]
     output, peak = run_watching_memory(*GEMKILN, "verify", bundle, "--against", source, *options)
     errors = json.loads(output)["errors"]
     assert errors["gemkiln"]["mean_state_error"] <= errors["plain_rounding"]["mean_state_error"]

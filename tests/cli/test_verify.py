@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from gemkiln import GemkilnError
@@ -66,6 +68,28 @@ def test_a_fault_in_the_head_alone_fails(bundles, checkpoints, monkeypatch):
     )
     result = verify(bundles("wide", "q4"), checkpoints("wide"), "--steps", "1")
     assert "its entropies are further" in str(result.exception)
+
+
+def test_a_wrong_router_or_soft_embedding_fails(bundles, checkpoints, tmp_path, monkeypatch):
+    source = shutil.copytree(checkpoints("plain"), tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    # Routes are followed and weights nearly even, so only the routers' own choices can tell.
+    name = "model.decoder.layers.2.router.proj.weight"
+    tensors[name] = tensors[name] * 1e-3
+    save_file(tensors, source / "model.safetensors")
+    export(str(source), tmp_path / "bundle", "q8")
+    save_file(tensors | {name: -tensors[name]}, source / "model.safetensors")
+    assert "its routes are further" in str(verify(tmp_path / "bundle", source).exception)
+    monkeypatch.setattr("gemkiln.runtime.runner.DROPPED_MASS", 1.0)
+    assert "its states are further" in str(
+        verify(bundles("plain", "q8"), checkpoints("plain")).exception
+    )
+
+
+def test_another_template_is_refused(bundles, checkpoints, tmp_path):
+    source = shutil.copytree(checkpoints("plain"), tmp_path / "source")
+    (source / "chat_template.jinja").write_text("{% generation %}other{%- endgeneration %}")
+    assert "another chat_template.jinja" in str(verify(bundles("plain"), source).exception)
 
 
 def test_another_geometry_is_refused_by_name(bundles, checkpoints):

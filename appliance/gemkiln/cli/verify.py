@@ -10,6 +10,7 @@ import typer
 from PIL import Image
 
 from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.cli.console import progress_bar, say
 from gemkiln.errors import GemkilnError
 from gemkiln.prompt.image_files import load_image
@@ -30,6 +31,12 @@ def verify(
     canvases: Annotated[int, typer.Option(min=1, help="Most canvases to replay.")] = 2,
     steps: Annotated[int, typer.Option(min=1, help="Most steps of each canvas.")] = 3,
     seed: int = 0,
+    own_routes: Annotated[
+        bool,
+        typer.Option(
+            "--own-routes", help="At q4 and q8, let the replays choose their own experts. Noisier."
+        ),
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Replay a run through transformers in fp32, and report the error."""
@@ -54,12 +61,12 @@ def verify(
             max_steps=steps,
             seed=seed,
         )
-    report = _compare(bundle, checkpoint, run)
+    report = _compare(bundle, checkpoint, run, own_routes)
     print(json.dumps(report, indent=1) if as_json else _table(report))
     if report["faults"]:
         raise GemkilnError(
             f"{model} does not match {against}: {'; '.join(report['faults'])}. If it was made "
-            "from that checkpoint, export it again, and report these figures if it still fails."
+            "from that checkpoint, please report these figures, and use a higher --precision."
         )
     say("Verified.", "green")
 
@@ -75,26 +82,34 @@ def _matching_checkpoint(bundle: Bundle, source: str) -> Path:
     from gemkiln_export.checkpoint.locate import locate
 
     folder, origin = locate(source)
-    model = read_checkpoint(folder, origin).model
+    checkpoint = read_checkpoint(folder, origin)
     for part in ("text", "vision"):
-        ours, theirs = getattr(bundle.model, part), getattr(model, part)
+        ours, theirs = getattr(bundle.model, part), getattr(checkpoint.model, part)
         if differing := [name for name, value in ours if value != getattr(theirs, name)]:
             raise GemkilnError(
                 f"{source} is another model: its {part} settings differ in {', '.join(differing)}. "
                 f"This bundle was made from {bundle.manifest.source.name}."
             )
+    # The replay takes the bundle's prompt ids, so it would not notice these.
+    for name, content in (
+        (TOKENIZER_FILE, checkpoint.tokenizer),
+        (TEMPLATE_FILE, checkpoint.template.encode()),
+    ):
+        if (bundle.folder / name).read_bytes() != content:
+            raise GemkilnError(f"{source} has another {name} than the bundle. Export it again.")
     return folder
 
 
-def _compare(bundle: Bundle, checkpoint: Path, run: Recording) -> dict[str, Any]:
+def _compare(bundle: Bundle, checkpoint: Path, run: Recording, own_routes: bool) -> dict[str, Any]:
     from gemkiln_export.reference import verdict
     from gemkiln_export.reference.replay import recorded_outputs, replay
     from gemkiln_export.reference.rounding import plainly_rounded
     from gemkiln_export.reference.streamed import streamed_model
 
     precision = bundle.manifest.precision
+    follow = precision != "full" and not own_routes
     with progress_bar("Replaying in fp32") as update, streamed_model(checkpoint) as model:
-        reference = replay(model, run, update)
+        reference = replay(model, run, update, follow_routes=follow)
     ours = verdict.distance(recorded_outputs(run), reference)
     errors = {"gemkiln": ours.summary()}
     if precision == "full":
@@ -102,7 +117,9 @@ def _compare(bundle: Bundle, checkpoint: Path, run: Recording) -> dict[str, Any]
     else:
         rounded = streamed_model(checkpoint, partial(plainly_rounded, precision))
         with progress_bar("Replaying with plainly rounded weights") as update, rounded as model:
-            yardstick = verdict.distance(replay(model, run, update), reference)
+            yardstick = verdict.distance(
+                replay(model, run, update, follow_routes=follow), reference
+            )
         errors["plain_rounding"] = yardstick.summary()
         faults = verdict.faults_when_quantised(ours, yardstick, precision)
     return {
@@ -110,7 +127,7 @@ def _compare(bundle: Bundle, checkpoint: Path, run: Recording) -> dict[str, Any]
         "prompt_tokens": len(run.prompt_ids),
         "canvases": run.steps[-1].canvas_index + 1,
         "steps": len(run.steps),
-        "router_ties_followed": reference.ties_followed,
+        "routes_followed": "all" if follow else f"{reference.ties_followed} ties",
         "errors": errors,
         "faults": faults,
     }

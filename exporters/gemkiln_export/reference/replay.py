@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from transformers import Gemma4ImageProcessorPil
 
 from gemkiln.recording import Recording
-from gemkiln_export.reference.ties import TieBreaker
+from gemkiln_export.reference.routing import RouteFollower
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Outputs:
     entropy: NDArray[np.float64]
     draft: NDArray[np.int64]
     hidden: NDArray[np.float32]
+    routes: NDArray[np.int32]  # [layer, position, choice], as the routers themselves chose
     first_step: NDArray[np.bool_]
     ties_followed: int = 0
 
@@ -29,14 +30,21 @@ def recorded_outputs(run: Recording) -> Outputs:
         np.concatenate([step.entropy for step in run.steps]),
         np.concatenate([step.draft for step in run.steps]),
         np.concatenate([states.hidden for states in run.passes]),
+        np.concatenate([states.routes for states in run.passes], axis=1),
         _first_steps(run),
     )
 
 
 def replay(
-    model: Any, run: Recording, on_step: Callable[[int, int], None] = lambda *_: None
+    model: Any,
+    run: Recording,
+    on_step: Callable[[int, int], None] = lambda *_: None,
+    *,
+    follow_routes: bool = False,
 ) -> Outputs:
-    encoder, ties = model.model.encoder, TieBreaker()
+    """Routers follow the run at ties, and with `follow_routes` everywhere."""
+    encoder, follower = model.model.encoder, RouteFollower(everywhere=follow_routes)
+    own_routes: list[NDArray[np.int32]] = []
     entropy: list[float] = []
     draft: list[int] = []
     hidden: list[NDArray[np.float32]] = []
@@ -50,9 +58,10 @@ def replay(
             if step.step == 1:
                 start, encoded = encoded, encoded + inputs["input_ids"].shape[1]
                 routes = run.encoded_routes[:, start:encoded]
-                with ties.following(encoder.language_model.layers, routes):
+                with follower.following(encoder.language_model.layers, routes):
                     cache, logits = encoder(**inputs, cache=cache).cache, None
-            with ties.following(model.model.decoder.layers, states.routes):
+            with follower.following(model.model.decoder.layers, states.routes) as own:
+                own_routes.append(own)
                 logits = model(
                     decoder_input_ids=torch.tensor([step.canvas]),
                     cache=cache,
@@ -63,7 +72,12 @@ def replay(
             inputs = {"input_ids": torch.tensor([step.draft])}
     on_step(len(run.steps), len(run.steps))
     return Outputs(
-        np.array(entropy), np.array(draft), np.concatenate(hidden), _first_steps(run), ties.followed
+        np.array(entropy),
+        np.array(draft),
+        np.concatenate(hidden),
+        np.concatenate(own_routes, axis=1),
+        _first_steps(run),
+        follower.ties,
     )
 
 

@@ -22,6 +22,7 @@ class Distance:
     entropy_error: NDArray[np.float64]
     same_argmax: NDArray[np.bool_]
     state_error: NDArray[np.float32]
+    route_error: NDArray[np.float64]  # the share of layers that chose other experts
     first_step: NDArray[np.bool_]
 
     def summary(self) -> dict[str, float]:
@@ -29,6 +30,7 @@ class Distance:
             "largest_entropy_error": float(self.entropy_error.max()),
             "mean_entropy_error": float(self.entropy_error.mean()),
             "same_argmax": float(self.same_argmax.mean()),
+            "same_experts": float(1 - self.route_error.mean()),
             "mean_state_error": float(self.state_error.mean()),
             "first_step_state_error": float(self.state_error[self.first_step].mean()),
         }
@@ -40,6 +42,7 @@ def distance(outputs: Outputs, reference: Outputs) -> Distance:
         np.abs(outputs.entropy - reference.entropy),
         outputs.draft == reference.draft,
         apart / np.linalg.norm(reference.hidden, axis=1),
+        (np.sort(outputs.routes) != np.sort(reference.routes)).any(axis=2).mean(axis=0),
         reference.first_step,
     )
 
@@ -54,20 +57,20 @@ def faults_at_full(ours: Distance) -> list[str]:
 
 
 def faults_when_quantised(ours: Distance, yardstick: Distance, precision: Precision) -> list[str]:
-    """States average over the whole width and settle the matter. An entropy or an argmax is one
-    noisy number, so those, which also cover the head, fail only by three standard errors.
+    """The states of first steps are a steady measure, and must be within the yardstick. The rest
+    are noisy, being single numbers or magnified by self-conditioning, so they fail only by three
+    standard errors. They cover the head, the soft embedding and the routers.
     """
     factor = YARDSTICK_FACTOR[precision]
-    faults = []
-    excess_state = ours.state_error - factor * yardstick.state_error
-    # First steps count on their own too: self-conditioning can magnify later errors to saturation.
-    if not (excess_state.mean() <= 0 and excess_state[ours.first_step].mean() <= 0):
-        faults.append("its states are further from the reference than the yardstick allows")
     excesses = {
+        "states": ours.state_error - factor * yardstick.state_error,
         "entropies": ours.entropy_error - factor * yardstick.entropy_error,
         "argmax tokens": 1.0 * ~ours.same_argmax - factor * ~yardstick.same_argmax,
+        "routes": ours.route_error - factor * yardstick.route_error,
     }
-    for name, excess in excesses.items():
-        if not excess.mean() <= 3 * excess.std() / np.sqrt(excess.size):
-            faults.append(f"its {name} are further from the reference than the yardstick allows")
-    return faults
+    beyond = [name for name, x in excesses.items() if not x.mean() <= 3 * x.std() / np.sqrt(x.size)]
+    if not excesses["states"][ours.first_step].mean() <= 0:
+        beyond.insert(0, "first steps")
+    return [
+        f"its {name} are further from the reference than the yardstick allows" for name in beyond
+    ]
