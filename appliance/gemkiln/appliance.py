@@ -2,14 +2,15 @@
 
 import codecs
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
 from gemkiln.bundle.folder import Bundle, open_bundle
 from gemkiln.bundle.model import LayerKind
 from gemkiln.errors import GemkilnError, RequestError
-from gemkiln.events import Event, Reply
+from gemkiln.events import Reply
 from gemkiln.options import IMAGE_BUDGETS, read_options
 from gemkiln.prompt.builder import PromptBuilder
 from gemkiln.prompt.image_files import ImageSource
@@ -19,7 +20,8 @@ from gemkiln.reply.writer import ReplyWriter
 from gemkiln.runtime.generation import Generation
 from gemkiln.runtime.pages import PagePool, pages_needed
 from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.scheduler import Scheduler
+from gemkiln.runtime.scheduler import Scheduler, Stream
+from gemkiln.runtime.sessions import default_threads
 
 DEFAULT_CONTEXT = 32_768
 
@@ -52,7 +54,7 @@ class Appliance:
             )
         self._prompts = PromptBuilder(bundle)
         pages = pages_needed(text, self._context, max(chunk_tokens, *IMAGE_BUDGETS))
-        runner = self._open_runner(bundle, pages, threads or 0)
+        runner = self._open_runner(bundle, pages, threads or default_threads())
         self._scheduler = Scheduler(runner, PagePool(pages), text.window, chunk_tokens)
         self._close = weakref.finalize(self, self._scheduler.close)
 
@@ -68,15 +70,12 @@ class Appliance:
         self, prompt: Messages, images: Sequence[ImageSource] | None = None, **options: Any
     ) -> Reply:
         """The whole reply. docs/python.md lists the options."""
-        events = self.stream(prompt, images, **options)
-        try:
+        with closing(self.stream(prompt, images, **options)) as events:
             return next(event for event in events if isinstance(event, Reply))
-        finally:
-            events.close()
 
     def stream(
         self, prompt: Messages, images: Sequence[ImageSource] | None = None, **options: Any
-    ) -> Generator[Event, None, None]:
+    ) -> Stream:
         """Progress, Steps and Deltas, and last the Reply. Closing the stream ends its work.
 
         A bad request raises here, before the first event is asked for.
@@ -97,7 +96,8 @@ class Appliance:
             chosen.stop,
             limit=min(room, chosen.max_tokens or room),
         )
-        return self._events(Generation(self._bundle.model, built, chosen, writer))
+        job = self._scheduler.submit(Generation(self._bundle.model, built, chosen, writer))
+        return Stream(self._scheduler, job, owner=self)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of some tokens, such as a Step's draft, up to the first end token."""
@@ -120,10 +120,6 @@ class Appliance:
 
     def _open_runner(self, bundle: Bundle, pages: Mapping[LayerKind, int], threads: int) -> Runner:
         return Runner(bundle, pages, threads)
-
-    def _events(self, generation: Generation) -> Generator[Event, None, None]:
-        # As a method, the stream keeps its Appliance from being collected and closed.
-        yield from self._scheduler.stream(generation)
 
 
 def _check_device(device: str) -> None:

@@ -58,6 +58,34 @@ def test_closing_a_stream_ends_its_work_within_a_step(bundles):
     assert sum(isinstance(s, CanvasPass) and s.table is first for s in scripted.segments) <= 2
 
 
+def test_another_thread_may_close_a_stream_while_the_model_runs(appliance):
+    stream = appliance.stream(prompt_of(30_000))
+    next(stream)
+    with ThreadPoolExecutor(1) as pool:
+        rest = pool.submit(list, stream)
+        stream.close()
+        assert all(isinstance(event, Progress) for event in rest.result(timeout=60))
+    assert appliance.chat("Hi", max_tokens=1).finish_reason == "length"
+
+
+def test_a_forked_process_is_told_to_open_its_own(appliance, monkeypatch):
+    monkeypatch.setattr(os, "getpid", os.getppid)
+    with pytest.raises(GemkilnError, match="fork"):
+        appliance.chat("Hi")
+
+
+def test_no_thread_leaves_the_cores_that_the_process_was_given(bundles):
+    program = f"""
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import gemkiln
+with gemkiln.Appliance({str(bundles())!r}) as appliance:
+    appliance.chat("Hi", max_tokens=1)
+    print(len(set().union(*(os.sched_getaffinity(int(t)) for t in os.listdir("/proc/self/task")))))
+"""
+    assert run(sys.executable, "-c", program).stdout == "1\n"
+
+
 def test_a_fault_in_the_runner_fails_one_request(bundles):
     def script(canvas):
         if len(canvas.ids) == 3:

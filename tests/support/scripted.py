@@ -27,7 +27,9 @@ class Scripted(Appliance):
         super().__init__(bundle, **options)
 
     def _open_runner(self, bundle, pages, threads):
-        return SimpleNamespace(run=self.run, close=lambda: None)
+        return SimpleNamespace(
+            run=self.run, **dict.fromkeys(["interrupt", "resume", "close"], lambda: None)
+        )
 
     def run(self, segments):
         self.segments += segments

@@ -96,10 +96,14 @@ def test_the_draft_streams_and_leaving_ends_the_work(page, bundles, leave):
             page.reload()
         expect(chat.log.locator(".draft")).to_have_count(0)
         chat.send("Again")
-        chat.wait_for_status("1 ahead in the queue")
+        expect(chat.log.locator(".typed").last).to_have_text("Again")
         resume.set()
         chat.wait_for_status("tokens/s")
         expect(chat.log.get_by_test_id("bot")).to_have_text("a second reply.")
+    if leave == "stop":  # one chunk, and no step after the one that was running
+        assert (
+            sum(segment.table is appliance.segments[0].table for segment in appliance.segments) == 3
+        )
 
 
 def test_typed_markup_stays_text_and_a_reply_loads_nothing_from_another_origin(page, bundles):

@@ -1,7 +1,7 @@
 """One tab's conversation, as the model reads it and as the page shows it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,13 @@ class Exchange:
     answer: str = ""
     thinking: str = ""
     draft: str = ""
-    stopped: bool = False
+    # Set while the reply runs; ends its work.
+    cancel: Callable[[], None] | None = None
+
+    def end(self) -> None:
+        cancel, self.cancel, self.draft = self.cancel, None, ""
+        if cancel:
+            cancel()
 
     def request(self) -> Message:
         parts = [{"type": "image", "image": path} for path in self.pictures]
@@ -33,7 +39,10 @@ class Exchange:
         if self.question:
             yield {"role": "user", "content": as_text(self.question)}
         if self.thinking:
-            folded = {"title": "Thinking", "status": "done" if self.answer else "pending"}
+            folded = {
+                "title": "Thinking",
+                "status": "pending" if self.cancel and not self.answer else "done",
+            }
             yield {"role": "assistant", "content": as_text(self.thinking), "metadata": folded}
         if self.answer:
             yield {"role": "assistant", "content": self.answer}
@@ -45,9 +54,12 @@ class Exchange:
 class Conversation:
     exchanges: list[Exchange] = field(default_factory=list)
 
+    def is_answering(self, exchange: Exchange) -> bool:
+        return any(e.cancel and e.request() == exchange.request() for e in self.exchanges)
+
     def stop(self) -> None:
         for exchange in self.exchanges:
-            exchange.draft, exchange.stopped = "", True
+            exchange.end()
 
     def messages(self, next_exchange: Exchange) -> list[Message]:
         past = [

@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import gradio as gr
@@ -37,21 +36,29 @@ def build_page(appliance: Appliance, notice: str) -> gr.Blocks:
             events = appliance.stream(
                 conversation.messages(exchange), image_tokens=image_tokens, thinking=thinking
             )
+            if conversation.is_answering(exchange):  # Enter was pressed twice
+                events.close()
+                yield gr.skip(), gr.skip(), gr.skip()
+                return
             conversation.stop()  # a new message takes over from a reply that is still running
+            exchange.cancel = events.close
             conversation.exchanges.append(exchange)
             yield conversation.shown(), gr.update(value=None, **BUSY), ""
-            with closing(events):
-                for event in events:
-                    if exchange.stopped:
-                        break
-                    line = _apply(event, exchange, appliance)
-                    yield conversation.shown(), gr.skip(), line or gr.skip()
+            for event in events:
+                line = _apply(event, exchange, appliance)
+                if isinstance(event, Reply):
+                    yield conversation.shown(), gr.update(**IDLE), line
+                    return
+                yield conversation.shown(), gr.skip(), line or gr.skip()
         except GemkilnError as error:
             # The message goes back into the box, to be mended and sent again.
             conversation.exchanges = [e for e in conversation.exchanges if e is not exchange]
             yield conversation.shown(), gr.update(value=typed, **IDLE), ""
             raise gr.Error(html.escape(str(error)), duration=None, print_exception=False) from None
-        yield gr.skip(), gr.skip() if exchange.stopped else gr.update(**IDLE), gr.skip()
+        finally:
+            exchange.end()
+        # Gradio sends the last values once more, which would undo a Stop or a Clear.
+        yield gr.skip(), gr.skip(), gr.skip()
 
     def stop(conversation: Conversation) -> tuple[Any, Any, str]:
         conversation.stop()
@@ -116,6 +123,8 @@ def _apply(event: Progress | Step | Delta | Reply, exchange: Exchange, appliance
             f"{sum(event.accepted)} of {len(event.accepted)} positions accepted"
         )
     exchange.draft = ""
+    if isinstance(event, Reply):
+        exchange.end()
     if isinstance(event, Delta):
         exchange.answer += event.text
         exchange.thinking += event.thinking

@@ -17,7 +17,7 @@ from gemkiln.errors import GemkilnError
 from gemkiln.prompt.image_grid import Picture
 from gemkiln.runtime.rows import first_rows, pack_rows
 from gemkiln.runtime.segments import CanvasPass, Samples, Segment, States
-from gemkiln.runtime.sessions import open_graph
+from gemkiln.runtime.sessions import open_graph, run_options
 
 # The probability that a quantised model's soft embedding may leave out. The reference's own
 # rounding of a probability near 1 to bf16 is twice this.
@@ -34,6 +34,7 @@ class Runner:
         self._head = open_graph(bundle.folder / HEAD_FILE, contract.head(model.text), threads)
         self._vision = open_graph(bundle.folder / VISION_FILE, contract.vision(model), threads)
         self._binding = self._backbone.io_binding()
+        self._run_options = run_options()
         self._cache = [
             self._bind_cache(port, pages[layer.kind])
             for index, layer in enumerate(model.text.layers)
@@ -57,14 +58,20 @@ class Runner:
         self._binding.bind_output("hidden", *_in_place(hidden, Element.FLOAT))
         routes = np.empty((len(text.layers), len(vectors), text.experts_per_token), np.int32)
         self._binding.bind_output("routes", *_in_place(routes, Element.INT32))
-        self._backbone.run_with_iobinding(self._binding)
+        self._backbone.run_with_iobinding(self._binding, self._run_options)
         return States(hidden, routes)
 
     def run_vision(self, picture: Picture) -> NDArray[np.float32]:
         pixels, positions = picture.patches(self._model.vision)
-        return np.asarray(
-            self._vision.run(None, {"pixels": pixels, "patch_positions": positions})[0]
-        )
+        feeds = {"pixels": pixels, "patch_positions": positions}
+        return np.asarray(self._vision.run(None, feeds, self._run_options)[0])
+
+    def interrupt(self) -> None:
+        """From any thread: runs fail at their next operator, until `resume`."""
+        self._run_options.terminate = True
+
+    def resume(self) -> None:
+        self._run_options.terminate = False
 
     def close(self) -> None:
         """Frees the model now, even if an error's traceback still refers to this runner."""
@@ -102,7 +109,9 @@ class Runner:
             "dropped_mass": per_row(dropped),
         }
         edges = np.cumsum(counts)[:-1]
-        outputs = [np.split(output, edges) for output in self._head.run(None, feeds)]
+        outputs = [
+            np.split(whole, edges) for whole in self._head.run(None, feeds, self._run_options)
+        ]
         return [Samples(*fields) for fields in zip(*outputs, strict=True)]
 
     def _bind_cache(self, port: contract.Port, pages: int) -> NDArray[Any]:

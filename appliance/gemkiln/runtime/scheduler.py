@@ -3,9 +3,11 @@
 A caller only reads its own queue of events, so a slow or forgotten stream holds nobody up.
 """
 
+import os
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -16,18 +18,17 @@ from gemkiln.runtime.pages import PagePool, PageTable
 from gemkiln.runtime.runner import Runner
 from gemkiln.runtime.segments import Chunk
 
-
-def closed_error() -> GemkilnError:
-    return GemkilnError("This Appliance is closed. Open a new one.")
+CLOSED = "This Appliance is closed. Open a new one."
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     generation: Generation
-    events: SimpleQueue[Event | GemkilnError] = field(default_factory=SimpleQueue)
+    # None wakes a reader whose job was cancelled.
+    events: SimpleQueue[Event | GemkilnError | None] = field(default_factory=SimpleQueue)
     cancelled: bool = False
 
-    def send(self, events: Iterable[Event | GemkilnError]) -> None:
+    def send(self, events: Iterable[Event | GemkilnError | None]) -> None:
         for event in events:
             self.events.put(event)
 
@@ -39,37 +40,47 @@ class Scheduler:
         self._window = window
         self._chunk_tokens = chunk_tokens
         self._jobs: deque[Job] = deque()
+        self._running: Job | None = None
         self._changed = threading.Condition()
         self._closed = False
+        self._stopped = threading.Event()
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="gemkiln", daemon=True)
         self._thread.start()
 
-    def stream(self, generation: Generation) -> Generator[Event, None, None]:
+    def submit(self, generation: Generation) -> Job:
+        if os.getpid() != self._process:
+            raise GemkilnError("An Appliance does not survive fork(). Open one in this process.")
         job = Job(generation)
         with self._changed:
             if self._closed:
-                raise closed_error()
-            if self._jobs:
-                job.send([Progress(stage="queue", done=0, total=len(self._jobs))])
+                raise GemkilnError(CLOSED)
+            if ahead := sum(not other.cancelled for other in list(self._jobs)):
+                job.send([Progress(stage="queue", done=0, total=ahead)])
             self._jobs.append(job)
             self._changed.notify()
-        try:
-            while True:
-                event = job.events.get()
-                if isinstance(event, GemkilnError):
-                    raise event
-                yield event
-                if isinstance(event, Reply):
-                    return
-        finally:
+        return job
+
+    def cancel(self, job: Job) -> None:
+        with self._changed:
             job.cancelled = True
+            job.send([None])
+            if job is self._running:
+                self._runner.interrupt()
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._changed:
             self._closed = True
+            self._runner.interrupt()
             self._changed.notify()
-        if threading.current_thread() is not self._thread:  # the garbage collector may call us
-            self._thread.join()
+        if threading.current_thread() is self._thread:  # the garbage collector may call us
+            return
+        # The wait is one operator long, and leaving Python in the middle of one would crash.
+        while not self._stopped.is_set():
+            with suppress(KeyboardInterrupt):
+                self._stopped.wait()
 
     def _serve(self) -> None:
         while True:
@@ -77,33 +88,70 @@ class Scheduler:
                 self._changed.wait_for(lambda: self._jobs or self._closed)
                 if not self._jobs:
                     break
-                job = self._jobs[0]
-            self._run(job)
+                self._running = job = self._jobs[0]
+                self._runner.resume()
+            last_events = self._run(job)
             with self._changed:
                 self._jobs.popleft()
+                self._running = None
+            job.send(last_events)  # only now, so that the caller's next request finds no queue
         self._runner.close()
+        self._stopped.set()
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Job) -> list[Event] | list[GemkilnError]:
         generation, table = job.generation, PageTable(self._pool, self._window)
         try:
-            while not (generation.finished or job.cancelled):
-                if self._closed:
-                    raise closed_error()
+            while not (job.cancelled or self._closed):
                 segment = generation.next_segment(table, self._chunk_tokens)
                 job.send(generation.announce(segment))
                 samples = self._runner.run([segment])
                 if isinstance(segment, Chunk):
-                    job.send(generation.finish_chunk(segment))
+                    events = generation.finish_chunk(segment)
                 else:
-                    job.send(generation.finish_pass(samples[0]))
+                    events = generation.finish_pass(samples[0])
+                if generation.finished:
+                    return events
+                job.send(events)
         except GemkilnError as error:
-            job.send([error])
+            return [error]
         except Exception as error:  # the thread must outlive any one request
-            failure = GemkilnError(
-                f"The model could not be run: {error}. "
-                "If memory is short, use a shorter prompt or a lower image_tokens."
-            )
-            failure.__cause__ = error
-            job.send([failure])
+            if not self._closed:
+                failure = GemkilnError(
+                    f"The model could not be run: {error}. "
+                    "If memory is short, use a shorter prompt or a lower image_tokens."
+                )
+                failure.__cause__ = error
+                return [failure]
         finally:
             table.release()
+        return [GemkilnError(CLOSED)]
+
+
+class Stream(Iterator[Event]):
+    """A request's events. Any thread may close it, which ends its work and its iteration."""
+
+    def __init__(self, scheduler: Scheduler, job: Job, owner: object) -> None:
+        self._scheduler = scheduler
+        self._job = job
+        self._owner = owner  # kept from being collected, and so closed, while this is in use
+
+    def __next__(self) -> Event:
+        try:
+            event = None if self._job.cancelled else self._job.events.get()
+            if event is None or self._job.cancelled:
+                raise StopIteration
+            if isinstance(event, GemkilnError):
+                raise event
+        except BaseException:  # Ctrl-C too
+            self.close()
+            raise
+        if isinstance(event, Reply):
+            self.close()
+        return event
+
+    def close(self) -> None:
+        if not self._job.cancelled:
+            self._scheduler.cancel(self._job)
+
+    def __del__(self) -> None:
+        self.close()

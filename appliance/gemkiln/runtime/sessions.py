@@ -2,11 +2,14 @@
 
 import ctypes
 import os
+import sys
 from functools import cache
 from importlib import resources
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 # Official builds report usage over the network unless this is set before they start.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -51,7 +54,19 @@ def instruction_set() -> str:
     return wanted
 
 
-def create_session(graph: Path | bytes, *, threads: int = 0, kernels: bool = True) -> Session:
+def default_threads() -> int:
+    """One for each core that we may use. Left to choose, ONNX Runtime ignores our affinity."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
+
+
+def run_options() -> Any:
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = FATAL_ONLY
+    return options
+
+
+def create_session(graph: Path | bytes, *, threads: int, kernels: bool = True) -> Session:
     """Without `kernels`, our operators run as their standard-ONNX bodies."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
