@@ -9,9 +9,14 @@ from gemkiln.bundle.manifest import MANIFEST_FILE
 from gemkiln.errors import BundleError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expands ~, but unlike Path.expanduser leaves a name such as ~draft.png alone."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def home() -> Path:
     chosen = os.environ.get("GEMKILN_HOME")
-    return Path(chosen).expanduser() if chosen else user_data_path("gemkiln", appauthor=False)
+    return user_path(chosen) if chosen else user_data_path("gemkiln", appauthor=False)
 
 
 def store() -> Path:
@@ -26,7 +31,7 @@ def stored_models() -> list[Path]:
 
 def find_model(model: str | Path) -> Path:
     stored = {path.name: path for path in stored_models()}
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     if str(model) in stored and not (folder / MANIFEST_FILE).exists():
         return stored[str(model)]
     if folder.exists():

@@ -35,6 +35,12 @@ def require_vacant(destination: Path) -> None:
     with _explained(destination):
         if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
             raise ExportError(f"{destination} already exists. Remove it, or choose another folder.")
+        # The finished bundle takes the empty folder's place, which these two cannot give up.
+        if destination.exists() and (destination.resolve().is_mount() or destination.samefile(".")):
+            raise ExportError(
+                f"{destination} is a mount point or the current folder. "
+                f"Choose a folder inside it, such as {destination / 'model'}."
+            )
 
 
 @contextmanager

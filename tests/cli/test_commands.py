@@ -35,12 +35,16 @@ def test_export_then_chat_with_pictures(checkpoints, tmp_path):
 def test_piped_input_is_one_message(bundles):
     chat = run(*GEMKILN, "chat", bundles(), *SHORT, input="one\ntwo\n")
     assert chat.stdout == reply(bundles(), "one\ntwo") + "\n"
+    chat = run(*GEMKILN, "chat", bundles(), "-p", "Why?", *SHORT, input="one")
+    assert chat.stdout == reply(bundles(), "one\n\nWhy?") + "\n"
+    chat = run(*GEMKILN, "chat", bundles(), input="caf\xe9", encoding="latin-1", expect=1)
+    assert "not UTF-8 text at byte 4" in chat.stderr
 
 
 def test_a_conversation_keeps_its_history_and_survives_mistakes(bundles, tmp_path):
     picture(30, 20).save(tmp_path / "a b.png")
     lines = [
-        "/image nowhere.png",
+        "/image ~nowhere.png",
         f"/image '{tmp_path}/a b.png'",
         "One",
         "Two",
@@ -52,7 +56,7 @@ def test_a_conversation_keeps_its_history_and_survives_mistakes(bundles, tmp_pat
     os.write(keyboard, "".join(f"{line}\n" for line in lines).encode())
     chat = run(*GEMKILN, "chat", bundles(), *SHORT, stdin=terminal, timeout=120)
     os.close(keyboard), os.close(terminal)
-    assert "Cannot read the picture 'nowhere.png'" in chat.stderr
+    assert "Cannot read the picture '~nowhere.png'" in chat.stderr
     image = {"type": "image", "image": tmp_path / "a b.png"}
     history = [{"role": "user", "content": [image, {"type": "text", "text": "One"}]}]
     with Appliance(bundles()) as appliance:
@@ -87,7 +91,8 @@ def test_bench_reports_what_it_ran(bundles):
         ("export {bundle} -o out --target cuda", "CPU only"),
         ("export {bundle} -o out --drafter x", "cannot export a drafter"),
         ("bench {bundle} --synthetic", "not both"),
-        ("serve {bundle} --host 0.0.0.0", "Add --api-key"),
+        ("export {bundle} -o .", "current folder"),
+        ("--host 0.0.0.0", "Add --api-key"),
         ("serve {bundle} --port {taken}", "Address already in use. Choose another"),
     ],
 )

@@ -155,6 +155,7 @@ def test_a_bad_config(source, tmp_path, edit, message):
         ("tokenizer.json", "{}", "tokenizer.json is damaged"),
         ("chat_template.jinja", None, "chat_template.jinja is missing"),
         ("chat_template.jinja", "{% if", "chat template .* is damaged"),
+        ("adapter_model.safetensors", "", "adapter_model.safetensors is not one of the .* shards"),
         ("preprocessor_config.json", '{"do_normalize": true}', "do_normalize to True"),
     ],
 )

@@ -50,7 +50,12 @@ def test_a_disk_that_fills_up_midway(export_to, tmp_path):
 
 @pytest.mark.parametrize(
     "number, status, cleaned",
-    [(signal.SIGINT, 130, True), (signal.SIGTERM, 143, True), (signal.SIGKILL, -9, False)],
+    [
+        (signal.SIGINT, 130, True),
+        (signal.SIGTERM, 143, True),
+        (signal.SIGHUP, 129, True),
+        (signal.SIGKILL, -9, False),
+    ],
 )
 def test_a_signal_leaves_no_bundle_and_the_next_export_works(
     export_to, checkpoints, tmp_path, number, status, cleaned
@@ -60,6 +65,7 @@ import signal
 from gemkiln.cli.main import main
 from gemkiln_export.weights import file
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 file._bytes = lambda _: signal.raise_signal({int(number)})
 main()
 """

@@ -5,7 +5,7 @@ identity and change time under the data folder. Any write or copy outdates the s
 """
 
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
+import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,18 +23,17 @@ def check_files(folder: Path, manifest: Manifest, *, trust_stamps: bool = True) 
         if size != expected.size:
             raise damaged(folder, f"{name} has {size:,} bytes where {expected.size:,} are due")
 
-    def check(name: str) -> None:
-        path, expected = folder / name, manifest.files[name]
+    for name, expected in manifest.files.items():
+        path = folder / name
         stamp = _stamp(path, expected)
-        if trust_stamps and stamp and stamp.exists():
-            return
+        if trust_stamps and stamp:
+            if stamp.exists():
+                continue
+            logging.getLogger("gemkiln").warning("Checking %s, which is new or has changed", path)
         with path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
                 raise damaged(folder, f"{name} does not match its checksum")
         _leave(stamp)
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(check, manifest.files))
 
 
 def mark_checked(folder: Path, manifest: Manifest) -> None:

@@ -2,9 +2,9 @@
 
 import json
 import resource
+import shutil
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import psutil
 import typer
+from filelock import FileLock, Timeout
 
 from gemkiln.appliance import Appliance
 from gemkiln.cli.console import progress_bar, say
@@ -22,7 +22,7 @@ from gemkiln.cli.models import DeviceOption, ModelArgument, ThreadsOption, choos
 from gemkiln.errors import GemkilnError
 from gemkiln.events import Progress, Reply, Step
 from gemkiln.home import home
-from gemkiln.runtime.sessions import instruction_set
+from gemkiln.runtime.sessions import default_threads, instruction_set
 
 
 def bench(
@@ -81,7 +81,7 @@ def measure(
     return {
         "model": appliance.name,
         "kernels": instruction_set(),
-        "threads": threads or psutil.cpu_count(logical=False),
+        "threads": threads or default_threads(),
         "load_seconds": round(load_seconds, 2),
         "prompt_tokens": stats.prompt_tokens,
         "prefill_tokens_per_second": round(stats.prompt_tokens / stats.prefill_seconds, 1),
@@ -98,16 +98,19 @@ def _synthetic_bundle() -> Iterator[Path]:
     from gemkiln_export.generated.checkpoint import generated_checkpoint
     from gemkiln_export.generated.geometry import FULL_SIZE
 
-    # Under the data folder, because the system's temporary folder may be held in memory.
+    # Under the data folder, because the system's temporary one may be held in memory; and under
+    # one name, so that the next run removes what a killed one left.
+    folder = home() / "bench"
+    lock = FileLock(home() / "bench.lock", blocking=False)
     try:
-        home().mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="bench-", dir=home())
-    except OSError as error:
-        raise GemkilnError(
-            f"Cannot write in {home()}: {error.strerror}. Set GEMKILN_HOME to another folder."
-        ) from error
-    with scratch as folder:
-        bundle = Path(folder) / "synthetic"
+        lock.acquire()
+    except Timeout:
+        raise GemkilnError("Another synthetic benchmark is running. Wait for it.") from None
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
         with progress_bar("Generating weights", in_bytes=True) as update:
-            write_bundle(generated_checkpoint(FULL_SIZE), bundle, "q4", update)
-        yield bundle
+            write_bundle(generated_checkpoint(FULL_SIZE), folder / "synthetic", "q4", update)
+        yield folder / "synthetic"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()

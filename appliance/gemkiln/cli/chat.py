@@ -1,5 +1,8 @@
 """`gemkiln chat`"""
 
+import re
+import select
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -7,10 +10,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.text import Text
 
 from gemkiln.appliance import Appliance
-from gemkiln.cli.console import console, printable, say
+from gemkiln.cli.console import say
 from gemkiln.cli.models import (
     ContextOption,
     DeviceOption,
@@ -18,11 +20,14 @@ from gemkiln.cli.models import (
     ThreadsOption,
     choose_model,
 )
+from gemkiln.cli.printer import ReplyPrinter
 from gemkiln.errors import GemkilnError, RequestError
-from gemkiln.events import Delta, Progress, Reply, Step
+from gemkiln.events import Reply
+from gemkiln.home import user_path
 from gemkiln.options import read_options
 from gemkiln.prompt.image_files import load_image
 
+PIPE_PATIENCE_SECONDS = 3
 HELP = "/image FILE attaches a picture, /new starts over, /exit leaves. Ctrl-C stops a reply."
 
 
@@ -44,7 +49,7 @@ def chat(
     context: ContextOption = None,
     threads: ThreadsOption = None,
 ) -> None:
-    """Chat in the terminal. Piped input is answered as one message."""
+    """Chat in the terminal. Piped input is answered as one message, followed by any -p."""
     options = {
         "thinking": thinking,
         "image_tokens": image_tokens,
@@ -54,8 +59,8 @@ def chat(
     }
     read_options(options)  # mistakes show before the model loads
     pictures = [load_image(path, 1) for path in image or ()]
-    if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read()
+    if not sys.stdin.isatty():
+        prompt = "\n\n".join(filter(None, [_piped_text(wait=prompt is None), prompt]))
     if prompt is not None and not (prompt.strip() or pictures):
         raise RequestError("The message is empty. Give one with -p, or run this in a terminal.")
     with Appliance(choose_model(model)[0], device, context=context, threads=threads) as appliance:
@@ -64,6 +69,29 @@ def chat(
             session.converse()
         else:
             session.ask(prompt)
+
+
+def _piped_text(*, wait: bool) -> str:
+    # A script may leave standard input open without meaning to send anything.
+    if not (wait or select.select([sys.stdin], [], [], PIPE_PATIENCE_SECONDS)[0]):
+        say(f"Nothing came on standard input in {PIPE_PATIENCE_SECONDS} s; going on without it.")
+        return ""
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"Standard input is not UTF-8 text at byte {error.start + 1}. "
+            "Convert it, or use --image for a picture."
+        ) from None
+
+
+def _typed_path(typed: str) -> str:
+    """Terminals quote or escape the name of a file that is dropped on them."""
+    with suppress(ValueError):
+        [unquoted] = shlex.split(typed)
+        if user_path(unquoted).exists():
+            return unquoted
+    return typed
 
 
 class Session:
@@ -82,16 +110,25 @@ class Session:
 
     def converse(self) -> None:
         with suppress(ImportError):
-            import readline  # noqa: F401  (gives input() editing and history)
+            import readline  # gives input() editing and history
+
+            if "libedit" not in (readline.__doc__ or ""):
+                readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
         say(f"{self._appliance.name}. {HELP}", "dim")
-        with suppress(EOFError):
-            while (line := input("> ").strip()) != "/exit":
-                try:
-                    self._handle(line)
-                except GemkilnError as error:
-                    say(f"Error: {error}", "red")
-                except KeyboardInterrupt:
-                    say("\nStopped.", "dim")
+        while True:
+            try:
+                line = input("> ").strip()
+                if line in ("/exit", "/quit"):
+                    return
+                self._handle(line)
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                say("\nStopped. /exit or Ctrl-D leaves.", "dim")
+            except GemkilnError as error:
+                say(f"Error: {error}", "red")
+                if self._history or self._pictures:
+                    say("/new drops the conversation so far and any attached pictures.", "dim")
 
     def ask(self, text: str) -> None:
         parts = [{"type": "image", "image": picture} for picture in self._pictures]
@@ -109,58 +146,9 @@ class Session:
         if line == "/new":
             self._history, self._pictures = [], []
         elif command == "/image" and argument:
-            # Terminals quote the name of a file that is dropped on them.
-            self._pictures.append(load_image(argument.strip().strip("'\""), 1))
+            self._pictures.append(load_image(_typed_path(argument.strip()), 1))
             say("Attached to your next message.", "dim")
-        elif line in ("/help", "/image"):
+        elif re.fullmatch(r"/\w+", line):
             say(HELP, "dim")
         elif line:
             self.ask(line)
-
-
-class ReplyPrinter:
-    """Text goes to standard output. A terminal also gets a line that shows the canvas."""
-
-    def __init__(self, appliance: Appliance) -> None:
-        self._appliance = appliance
-        self._status = console.status("")
-        self._unfinished_line = ""
-
-    def show(self, event: Progress | Step | Delta | Reply) -> None:
-        match event:
-            case Progress():
-                self._show_status(event.describe())
-            case Step():
-                draft = self._appliance.decode(event.draft)
-                self._show_status(f"step {event.step}: {self._unfinished_line[-30:]}{draft}")
-            case Delta():
-                self._status.stop()
-                self._write(event)
-            case Reply():
-                self._status.stop()
-                print(self._unfinished_line, flush=True)
-                self._unfinished_line = ""
-                say(event.describe(), "dim")
-
-    def close(self) -> None:
-        self._status.stop()
-        print(self._unfinished_line, end="", flush=True)
-
-    def _write(self, delta: Delta) -> None:
-        if delta.thinking:
-            say(delta.thinking, "dim italic")
-        if not sys.stdout.isatty():
-            print(delta.text, end="", flush=True)
-            return
-        # The status line would erase a line that has been started, so lines are printed whole.
-        lines, newline, self._unfinished_line = (
-            self._unfinished_line + printable(delta.text)
-        ).rpartition("\n")
-        print(lines, end=newline, flush=True)
-
-    def _show_status(self, text: str) -> None:
-        if console.is_terminal and sys.stdout.isatty():
-            line = Text(" ".join(printable(text).split()), "dim")
-            line.truncate(console.width - 4, overflow="ellipsis")
-            self._status.update(line)
-            self._status.start()

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from gemkiln.bundle.manifest import Precision
 from gemkiln.cli.console import progress_bar, say
 from gemkiln.errors import ExportError
+from gemkiln.home import user_path
 
 
 def export(
@@ -28,7 +29,7 @@ def export(
         raise ExportError("This version of gemkiln cannot export a drafter. Leave --drafter out.")
     from gemkiln_export import export as exporter
 
-    output = output.expanduser()
+    output = user_path(output)
     with progress_bar("Exporting", in_bytes=True) as update:
         manifest = exporter.export(source, output, precision, update)
     size = decimal(sum(file.size for file in manifest.files.values()))

@@ -1,5 +1,6 @@
 """The command line's entry point. Each command has a file, and imports what is slow inside it."""
 
+import io
 import signal
 import sys
 from importlib.metadata import version
@@ -15,6 +16,8 @@ from gemkiln.cli.serve import serve
 from gemkiln.cli.verify import verify
 from gemkiln.errors import GemkilnError
 
+OWN_FLAGS = ("--help", "--version")
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, chat, export, verify, bench):
     app.command()(command)
@@ -22,22 +25,29 @@ for command in (serve, chat, export, verify, bench):
 
 @app.callback(invoke_without_command=True)
 def root(
-    context: typer.Context,
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """A private DiffusionGemma on this machine. With no command, serves the chat page."""
     if show_version:
         print(version("gemkiln"))
         raise typer.Exit
-    if context.invoked_subcommand is None:
-        serve()
 
 
 def main() -> None:
     # As an exception, termination also removes whatever is half-written.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    arguments = sys.argv[1:]
+    if not arguments or (arguments[0].startswith("-") and arguments[0] not in OWN_FLAGS):
+        arguments.insert(0, "serve")
     try:
-        app(prog_name="gemkiln")
+        app(arguments, prog_name="gemkiln")
     except GemkilnError as error:
         say(f"Error: {error}", "red")
+        sys.exit(1)
+    except OSError as error:
+        say(f"Error: {error}. Check the disk, the permissions and where output goes.", "red")
         sys.exit(1)

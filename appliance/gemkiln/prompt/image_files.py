@@ -3,12 +3,12 @@
 import io
 import os
 import warnings
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from gemkiln.errors import RequestError
+from gemkiln.home import user_path
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image
 
@@ -24,16 +24,16 @@ def load_image(source: ImageSource, number: int) -> Image.Image:
             return _as_seen(source)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()
+            file = io.BytesIO(source) if isinstance(source, bytes) else user_path(source)
             with Image.open(file, formats=FORMATS) as image:
                 return _as_seen(image)
     except UnidentifiedImageError:
         fault = f"it is empty or not an image. Use one of {', '.join(FORMATS)}"
     except Image.DecompressionBombError:
         fault = f"it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Scale it down"
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except Exception as error:  # Pillow's decoders raise many kinds
         reason = getattr(error, "strerror", None)
-        fault = f"{reason}. Check the path" if reason else f"{error}. Save or copy it again"
+        fault = f"{reason}. Check the path" if reason else f"it is damaged ({error}). Save it again"
     raise RequestError(f"Cannot read {name}: {fault}.")
 
 

@@ -28,6 +28,9 @@ def compile_template(source: str) -> Template:
     environment.filters["tojson"] = lambda value, **options: json.dumps(
         value, **{"ensure_ascii": False, **options}
     )
+    # These tags only mark text for training, so they become a block that always renders.
+    source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", source)
+    source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
     return environment.from_string(source)
 
 

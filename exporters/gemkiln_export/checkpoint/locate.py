@@ -1,5 +1,6 @@
 """Finds the folder of a SOURCE, downloading it if it is a Hugging Face id."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from huggingface_hub import errors as hub_errors
 
 from gemkiln.bundle.manifest import Source
 from gemkiln.errors import ExportError
+from gemkiln.home import user_path
 from gemkiln_export.checkpoint.folder import check_layout, refuse_gguf
 from gemkiln_export.disk import require_space
 
@@ -23,8 +25,8 @@ BeforeDownload = Callable[[Path, int], None]
 
 
 def locate(source: str, before_download: BeforeDownload = lambda *_: None) -> tuple[Path, Source]:
-    path = Path(source).expanduser()
-    if source and path.exists():
+    path = user_path(source)
+    if source and os.path.exists(path):  # noqa: PTH110  (false, not an error, if unreadable)
         return path, Source(name=str(path.resolve()))
     if not HUB_ID.fullmatch(source):
         raise ExportError(

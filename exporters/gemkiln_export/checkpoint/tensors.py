@@ -45,7 +45,13 @@ def read_json(path: Path) -> dict[str, Any]:
 class Shards:
     def __init__(self, folder: Path) -> None:
         self._slices: dict[str, Any] = {}
-        for path in _shard_paths(folder):
+        paths = _shard_paths(folder)
+        if unread := sorted(set(folder.glob("[!.]*.safetensors")) - set(paths)):
+            raise ExportError(
+                f"{unread[0]} is not one of the checkpoint's shards, and would be left out. "
+                "Merge it into the model if it is an adapter, or move it away."
+            )
+        for path in paths:
             shard = _open_shard(path)
             for name in shard.keys():  # noqa: SIM118  (not a dict)
                 if name in self._slices:
