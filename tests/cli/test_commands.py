@@ -76,7 +76,7 @@ def test_with_no_model_an_untrained_one_answers_and_says_so(tmp_path):
 def test_bench_reports_what_it_ran(bundles):
     figures = json.loads(run(*GEMKILN, "bench", bundles(), "--steps", "3", "--json").stdout)
     assert (figures["steps"], figures["prompt_tokens"], figures["canvas_length"]) == (3, 528, 16)
-    assert figures["median_step_seconds"] > 0
+    assert figures["step_seconds"] > 0
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,10 @@
 import json
 import resource
 import shutil
-import statistics
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +18,7 @@ from gemkiln.appliance import Appliance
 from gemkiln.cli.console import progress_bar, say
 from gemkiln.cli.models import DeviceOption, ModelArgument, ThreadsOption, choose_model
 from gemkiln.errors import GemkilnError
-from gemkiln.events import Progress, Reply, Step
+from gemkiln.events import Reply, Step
 from gemkiln.home import home
 from gemkiln.runtime.sessions import default_threads, instruction_set
 
@@ -68,15 +66,9 @@ def measure(
         say("Warming up")
         appliance.chat(prompt, max_steps=2, **options)
         say("Measuring")
-        marks: list[float] = []
-        for event in appliance.stream(prompt, max_steps=steps, **options):
-            if isinstance(event, Progress):
-                marks = [time.perf_counter()]
-            elif isinstance(event, Step):
-                marks.append(time.perf_counter())
-                canvas_length = len(event.canvas)
-            elif isinstance(event, Reply):
-                stats = event.stats
+        *events, reply = appliance.stream(prompt, max_steps=steps, **options)
+    assert isinstance(reply, Reply)
+    stats = reply.stats
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "model": appliance.name,
@@ -85,9 +77,9 @@ def measure(
         "load_seconds": round(load_seconds, 2),
         "prompt_tokens": stats.prompt_tokens,
         "prefill_tokens_per_second": round(stats.prompt_tokens / stats.prefill_seconds, 1),
-        "canvas_length": canvas_length,
+        "canvas_length": next(len(event.canvas) for event in events if isinstance(event, Step)),
         "steps": stats.steps,
-        "median_step_seconds": round(statistics.median(b - a for a, b in pairwise(marks)), 4),
+        "step_seconds": round((stats.seconds - stats.prefill_seconds) / stats.steps, 6),
         "peak_memory_gb": round(peak * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
     }
 
