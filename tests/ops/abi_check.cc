@@ -45,6 +45,7 @@ static_assert(INPUT_OUTPUT_REQUIRED == 0 && OrtMemTypeDefault == 0);
 static_assert(int(ours::Type::kAny) == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
 static_assert(int(ours::Type::kFloat) == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
 static_assert(int(ours::Type::kUint8) == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8);
+static_assert(int(ours::Type::kInt8) == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8);
 static_assert(int(ours::Type::kInt32) == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32);
 static_assert(int(ours::Type::kUint64) == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64);
 static_assert(int(ours::Type::kBf16) == ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16);

@@ -72,6 +72,43 @@ def test_the_kernel_is_masked_softmax_attention(instruction_set, dtype, shape):
     assert_matches(Batch(*shape, dtype))
 
 
+def in_8_bits(x):
+    """Codes and scales, a scale for each head of each token."""
+    peaks = np.abs(x).max(-1, keepdims=True)
+    return np.nan_to_num(np.rint(x * (np.float32(127) / peaks))), peaks / np.float32(127)
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 256), (3, 3, 72), (2, 1, 7)])
+def test_an_int8_cache_is_attention_over_the_rounded_keys_and_values(instruction_set, shape):
+    batch = Batch(*shape, np.float32)
+
+    def pages(slots, order):
+        codes, scales = (part.transpose(order) for part in in_8_bits(slots))
+        parts = [
+            np.ascontiguousarray(part).reshape(12, shape[1], -1).view(np.int8)
+            for part in (codes.astype(np.int8), scales)
+        ]
+        return np.concatenate(parts, axis=2)
+
+    keys = pages(batch.slots[0], (0, 2, 3, 1)).reshape(12, shape[1], -1, PAGE)
+    values = pages(batch.slots[1], (0, 2, 1, 3)).reshape(12, shape[1], PAGE, -1)
+    inputs = [
+        batch.queries,
+        *batch.fresh,
+        keys,
+        values,
+        batch.table,
+        *batch.rows[:, :3].T,
+        batch.rows[:, 3:],
+    ]
+    mixed, *_ = run_operator("MaskedAttention", inputs, [np.float32, np.int8, np.int8])
+    exact, writes = batch.expected()[0], batch.rows[:, 2] == 1
+    batch.slots = np.multiply(*in_8_bits(batch.slots))
+    batch.fresh[:, writes] = np.multiply(*in_8_bits(batch.fresh[:, writes]))
+    np.testing.assert_allclose(mixed, batch.expected()[0], atol=5e-5)
+    assert 1e-3 < np.linalg.norm(mixed - exact) / np.linalg.norm(exact) < 0.03
+
+
 @cache_types
 def test_the_standard_body_is_the_same_function(dtype):
     assert_matches(Batch(4, 2, 24, dtype), kernels=False)

@@ -7,8 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "simd/bf16.h"
-
 namespace gemkiln {
 namespace {
 
@@ -72,23 +70,11 @@ size_t page_at(const PagedCache<T>& cache, int sequence, int position) {
 }
 
 template <typename T>
-struct Pages {
-  T* keys;
-  T* values;
-  HeadShape shape;
-
-  size_t offset(size_t page, int head) const {
-    return (page * shape.kv_heads + head) * shape.size * kPage;
-  }
-
-  void store(const AttentionRows& rows, size_t row, int head, size_t page, int slot) const {
-    const size_t from = (row * shape.kv_heads + head) * shape.size;
-    T* key = keys + offset(page, head) + slot;
-    T* value = values + offset(page, head) + slot * shape.size;
-    for (int i = 0; i < shape.size; ++i) key[i * kPage] = round_to<T>(rows.keys[from + i]);
-    for (int i = 0; i < shape.size; ++i) value[i] = round_to<T>(rows.values[from + i]);
-  }
-};
+void store_row(const Pages<T>& pages, const AttentionRows& rows, size_t row, int head, size_t page,
+               int slot) {
+  const size_t from = (row * pages.shape.kv_heads + head) * pages.shape.size;
+  pages.store(rows.keys + from, rows.values + from, page, head, slot);
+}
 
 // Batch rows that others see, rounded and laid out like the cache so that one loop reads both.
 template <typename T>
@@ -114,7 +100,7 @@ class BatchPages {
       const Span source = sources[page];
       std::fill_n(pages.keys + pages.offset(page, head), shape.size * kPage, T{});
       for (int row = source.begin; row < source.end; ++row) {
-        pages.store(rows, row, head, page, row - source.begin);
+        store_row(pages, rows, row, head, page, row - source.begin);
       }
     });
   }
@@ -159,12 +145,12 @@ class Accumulator {
   }
 
   // Takes in the `index`th page of the keys that `select` picks for each row.
-  void add(const Pages<T>& pages, size_t page, int index, Span all, Span select(const Visible&)) {
+  void add(const Tile<T>& tile, int index, Span all, Span select(const Visible&)) {
     const auto product = float_product<T>(kernels_);
     const Span used = all.within_page(index);
-    const T* keys = pages.keys + pages.offset(page, head_);
     for (int key = used.begin / kPanel * kPanel; key < used.end; key += kPanel) {
-      product(queries_.data(), count_, keys + key, kPage, shape_.size, scores_ + key, kPage, false);
+      product(queries_.data(), count_, tile.keys + key, kPage, shape_.size, scores_ + key, kPage,
+              false);
     }
     for (int q = 0; q < count_; ++q) {
       weigh(q, select(rows_.visible[run_.first + q / group_]).within_page(index));
@@ -172,8 +158,7 @@ class Accumulator {
     }
     // Only used slots are read: the rest may hold another request's NaN.
     const int depth = used.end - used.begin;
-    const T* values =
-        padded(pages.values + pages.offset(page, head_) + used.begin * shape_.size, depth);
+    const T* values = padded(tile.values + used.begin * shape_.size, depth);
     for (int column = 0; column < stride_; column += kPanel) {
       product(weights_.data(), count_, values + column, stride_, depth, sums_ + column, stride_,
               true);
@@ -247,21 +232,23 @@ void attend(const Machine& machine, const AttentionRows& rows, const HeadShape& 
     for (int row = 0; row < rows.count; ++row) {
       if (!rows.writes[row]) continue;
       const int position = rows.positions[row];
-      cached.store(rows, row, head, page_at(cache, rows.sequences[row], position),
-                   position % kPage);
+      store_row(cached, rows, row, head, page_at(cache, rows.sequences[row], position),
+                position % kPage);
     }
   });
-  const BatchPages<T> batch(machine, rows, shape, runs);
+  using Element = typename Pages<T>::Element;
+  const BatchPages<Element> batch(machine, rows, shape, runs);
   machine.parallel(runs.size() * shape.kv_heads, [&](int task) {
     const Run& run = runs[task % runs.size()];
-    Accumulator<T> sums(machine.kernels, rows, shape, run, task / runs.size());
+    const int head = task / runs.size();
+    Accumulator<Element> sums(machine.kernels, rows, shape, run, head);
     for (int index = run.cached.begin / kPage; index * kPage < run.cached.end; ++index) {
       const size_t page = page_at(cache, rows.sequences[run.first], index * kPage);
-      sums.add(cached, page, index, run.cached, cached_keys);
+      sums.add(cached.tile(page, head), index, run.cached, cached_keys);
     }
     const int first_page = batch.first_page(rows.visible[run.first].batch_begin);
     for (int index = 0; index * kPage < run.batch.end; ++index) {
-      sums.add(batch.pages, first_page + index, index, run.batch, batch_keys);
+      sums.add(batch.pages.tile(first_page + index, head), index, run.batch, batch_keys);
     }
     sums.finish(out);
   });
@@ -271,5 +258,7 @@ template void attend(const Machine&, const AttentionRows&, const HeadShape&,
                      const PagedCache<float>&, float*);
 template void attend(const Machine&, const AttentionRows&, const HeadShape&,
                      const PagedCache<Bf16>&, float*);
+template void attend(const Machine&, const AttentionRows&, const HeadShape&,
+                     const PagedCache<int8_t>&, float*);
 
 }  // namespace gemkiln

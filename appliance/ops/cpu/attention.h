@@ -1,12 +1,9 @@
 // Attention over a paged cache and over rows of the batch, with an online softmax.
 #pragma once
 
-#include "cpu/heads.h"
+#include "cpu/pages.h"
 
 namespace gemkiln {
-
-// Tokens per page, and so keys per tile: tiles fall on the same positions in any chunking.
-inline constexpr int kPage = 64;
 
 // What one row sees, as half-open ranges. A row that writes finds its own key in the cache.
 struct Visible {
@@ -27,8 +24,8 @@ struct AttentionRows {
 
 template <typename T>
 struct PagedCache {
-  T* keys;    // [pages][kv_heads][size][kPage]: transposed, so that a vector spans keys
-  T* values;  // [pages][kv_heads][kPage][size]
+  T* keys;  // [pages][kv_heads], each laid out by Pages<T>
+  T* values;
   int pages;
   const int32_t* table;  // [sequences][table_width]; negative where no page is held
   int sequences;

@@ -12,7 +12,15 @@ namespace gemkiln::ort {
 inline constexpr uint32_t kApiVersion = 24;
 inline constexpr int kInvalidArgument = 2;
 
-enum class Type : int { kAny = 0, kFloat = 1, kUint8 = 2, kInt32 = 6, kUint64 = 13, kBf16 = 16 };
+enum class Type : int {
+  kAny = 0,
+  kFloat = 1,
+  kUint8 = 2,
+  kInt8 = 3,
+  kInt32 = 6,
+  kUint64 = 13,
+  kBf16 = 16
+};
 
 struct Status;
 struct Value;

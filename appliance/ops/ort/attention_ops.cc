@@ -47,9 +47,9 @@ Compute create_attention(const Attributes&) {
     const HeadShape shape{queries.size(1), keys.size(1), queries.size(2)};
     require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0,
             "the query heads must be a multiple of the key heads");
-    const Tensor key_cache = call.input(3, {kAnySize, shape.kv_heads, shape.size, kPage});
-    const Tensor value_cache =
-        call.input(4, {key_cache.size(0), shape.kv_heads, kPage, shape.size});
+    const int stored = shape.size + Pages<T>::kScaleBytes;
+    const Tensor key_cache = call.input(3, {kAnySize, shape.kv_heads, stored, kPage});
+    const Tensor value_cache = call.input(4, {key_cache.size(0), shape.kv_heads, kPage, stored});
     const Tensor table = call.input(5, {kAnySize, kAnySize});
     const AttentionRows rows{.count = count,
                              .queries = queries.as<float>(),
@@ -88,7 +88,8 @@ std::vector<Operator> attention_operators() {
            {kFloat, kFloat, kFloat},
            create_split_heads},
           attention_operator<float>(kFloat),
-          attention_operator<Bf16>(kBf16)};
+          attention_operator<Bf16>(kBf16),
+          attention_operator<int8_t>(kInt8)};
 }
 
 }  // namespace gemkiln::ort
