@@ -11,7 +11,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from gemkiln_export.generated.tokenizer import MARKER_IDS, TEMPLATE, byte_tokenizer
+from gemkiln_export.generated.tokenizer import END_IDS, MARKER_IDS, TEMPLATE, byte_tokenizer
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 # The tokens that the template puts around a message.
@@ -134,7 +134,7 @@ def save(geometry, folder, seed=0):
     for name, tensor in model.state_dict().items():
         tensor.copy_(_random(name, tensor.shape))
     # A token that is never the argmax has a row of zeros, so replies run to their limit.
-    ends = [MARKER_IDS["<eos>"], MARKER_IDS["<turn|>"]]
+    ends = list(END_IDS)
     model.lm_head.weight.data[[*ends, MARKER_IDS["<|channel>"]]] = 0
     model.generation_config.eos_token_id = ends
     model.to(chosen.get("dtype", torch.float32))

@@ -1,40 +1,34 @@
-"""A small byte-level tokenizer and chat template with Gemma 4's markers."""
+"""A small tokenizer and chat template with Gemma 4's markers."""
 
 import string
+from collections.abc import Iterable
+from importlib.resources import files
 
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 MARKERS = (
     *("<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>", "<|think|>"),
-    *("<|channel>", "<channel|>", "<|image>", "<|image|>", "<image|>"),
+    *("<|channel>", "<channel|>", "<|image>", "<|image|>", "<image|>", "<|tool>", "<tool|>"),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
 )
 MARKER_IDS = {marker: token_id for token_id, marker in enumerate(MARKERS)}
+END_IDS = tuple(MARKER_IDS[marker] for marker in ("<eos>", "<turn|>", "<|tool_response>"))
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+WORD = f"{SPACE}?(?:[A-Za-z_]+|[0-9]+)"
 
-TEMPLATE = r"""{{- bos_token -}}
-{%- if enable_thinking -%}{{- '<|turn>system\n<|think|>\n<turn|>\n' -}}{%- endif -%}
-{%- for message in messages -%}
-  {%- set speakers = {'assistant': 'model', 'developer': 'system'} -%}
-  {{- '<|turn>' ~ speakers.get(message.role, message.role) ~ '\n' -}}
-  {%- if message.content is string -%}
-    {{- message.content | trim -}}
-  {%- else -%}
-    {%- for part in message.content -%}
-      {{- part.text | trim if part.type == 'text' else '<|image|>' -}}
-    {%- endfor -%}
-  {%- endif -%}
-  {{- '<turn|>\n' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{- '<|turn>model\n' -}}{%- endif -%}
-"""
+TEMPLATE = files(__package__).joinpath("chat_template.jinja").read_text("utf-8")
 
 
-def byte_tokenizer() -> Tokenizer:
+def byte_tokenizer(words: Iterable[str] = ()) -> Tokenizer:
+    """Each of `words` is one token where it stands whole. All else is characters or bytes."""
     characters = [SPACE, "\n", *string.ascii_letters, *string.digits, *string.punctuation]
     pieces = [*MARKERS, *(f"<0x{byte:02X}>" for byte in range(256)), *characters]
-    vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=True))
+    pieces += [word.replace(" ", SPACE) for word in words]
+    vocabulary = {piece: token_id for token_id, piece in enumerate(dict.fromkeys(pieces))}
+    model = models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=True, ignore_merges=True)
+    tokenizer = Tokenizer(model)
     tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD), "isolated")
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     )
