@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from gemkiln.errors import ExportError
+from gemkiln.store import locked, unfinished_export
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -21,9 +21,17 @@ def same_disk(one: Path, other: Path) -> bool:
     return _nearest_existing(one).stat().st_dev == _nearest_existing(other).stat().st_dev
 
 
-def require_space(path: Path, size: int, what: str) -> None:
+def free_space(path: Path) -> int:
+    return shutil.disk_usage(_nearest_existing(path)).free
+
+
+def is_writable(path: Path) -> bool:
     existing = _nearest_existing(path)
-    free = shutil.disk_usage(existing).free
+    return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
+
+
+def require_space(path: Path, size: int, what: str) -> None:
+    existing, free = _nearest_existing(path), free_space(path)
     if size > free:
         raise ExportError(
             f"{what} needs {decimal(size)} of disk space, and {existing} has {decimal(free)} "
@@ -49,22 +57,30 @@ def staged(destination: Path, size: int) -> Iterator[Path]:
 
     What a killed export left there is removed first; the lock shows that nobody is using it.
     """
-    partial = destination.with_name(f".{destination.name}.partial")
-    lock_file = destination.with_name(f".{destination.name}.lock")
-    with _explained(destination), _parents(destination), FileLock(lock_file, blocking=False):
+    partial = unfinished_export(destination)
+    with claimed(destination):
         try:
             shutil.rmtree(partial, ignore_errors=True)
-            require_vacant(destination)
             require_space(destination.parent, size, "The bundle")
             partial.mkdir()
             yield partial
-            for path in (*partial.iterdir(), partial):
-                _flush(path)
-            partial.rename(destination)
-            _flush(destination.parent)
+            publish(partial, destination)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-            lock_file.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(destination: Path) -> Iterator[None]:
+    """Keeps other writers from a vacant place, and explains a failure of its disk."""
+    with _explained(destination), _parents(destination), locked(destination):
+        require_vacant(destination)
+        yield
+
+
+def publish(finished: Path, destination: Path) -> None:
+    flush(*finished.iterdir(), finished)
+    finished.rename(destination)
+    flush(destination.parent)
 
 
 @contextmanager
@@ -84,21 +100,18 @@ def _parents(destination: Path) -> Iterator[None]:
 def _explained(destination: Path) -> Iterator[None]:
     try:
         yield
-    except Timeout:
-        raise ExportError(
-            f"Another export is writing {destination}. Wait for it, or choose another folder."
-        ) from None
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some disk space" if full else "Choose another folder"
         raise ExportError(
-            f"Cannot write {destination}: {error.strerror}. {remedy} and export again."
+            f"Cannot write {destination}: {error.strerror}. {remedy} and try again."
         ) from error
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

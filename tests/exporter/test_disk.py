@@ -88,7 +88,7 @@ main()
 def test_a_second_export_to_the_same_place_is_refused_and_harms_nothing(export_to, tmp_path):
     def compete(done, total):
         if done == total:
-            with pytest.raises(ExportError, match="Another export is writing"):
+            with pytest.raises(ExportError, match="Another pull or export is writing"):
                 export_to(tmp_path / "out")
 
     assert export_to(tmp_path / "out", compete) == open_bundle(tmp_path / "out").manifest

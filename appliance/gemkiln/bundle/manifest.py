@@ -18,7 +18,8 @@ TEMPLATE_FILE = "chat_template.jinja"
 BACKBONE_FILE = "backbone.onnx"
 HEAD_FILE = "head.onnx"
 VISION_FILE = "vision.onnx"
-WEIGHT_FILES = ("embedding.weights", "backbone.weights", "vision.weights")
+EMBEDDING_FILE = "embedding.weights"
+WEIGHT_FILES = (EMBEDDING_FILE, "backbone.weights", "vision.weights")
 REQUIRED_FILES = (
     *(MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE),
     *(BACKBONE_FILE, HEAD_FILE, VISION_FILE),
@@ -47,6 +48,10 @@ class Manifest(Record):
     target: Literal["cpu"]
     precision: Precision
     files: dict[FileName, Checksum]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
 
 
 def damaged(folder: Path, fault: str) -> BundleError:

@@ -14,7 +14,7 @@ from gemkiln.bundle.model import (
     VisionModel,
 )
 from gemkiln.errors import ExportError
-from gemkiln_export.checkpoint.tensors import read_json
+from gemkiln_export.checkpoint.tensors import optional_json, read_json
 
 ARCHITECTURE = "diffusion_gemma"
 GELU = "gelu_pytorch_tanh"
@@ -28,11 +28,6 @@ def check_architecture(folder: Path, name: str) -> None:
         raise ExportError(
             f"{name} is a model of type {fields.get('model_type')!r}, and gemkiln exports "
             f"{ARCHITECTURE!r}. Use google/diffusiongemma-26B-A4B-it or a fine-tune of it."
-        )
-    if fields.get("quantization_config") or (folder / "hf_quant_config.json").exists():
-        raise ExportError(
-            f"{name} is already quantised. Export the unquantised checkpoint, and choose a size "
-            "with --precision."
         )
 
 
@@ -57,10 +52,6 @@ def describe(folder: Path, markers: Mapping[str, int], names: Mapping[str, str])
             f"The configuration in {folder} cannot be used: {reason}. "
             "Restore the checkpoint's own config.json and generation_config.json."
         ) from error
-
-
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def _require(setting: str, value: object, *supported: object) -> None:

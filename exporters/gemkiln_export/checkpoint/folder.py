@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
-from gemkiln.bundle.manifest import MANIFEST_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Source
+from gemkiln.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Source
 from gemkiln.bundle.model import Model
 from gemkiln.errors import ExportError
-from gemkiln.prompt.template import compile_template
 from gemkiln.prompt.vocabulary import special_tokens
-from gemkiln_export.checkpoint.config import check_architecture, describe, optional_json
-from gemkiln_export.checkpoint.tensors import Shards, Tensors
+from gemkiln_export.checkpoint.config import check_architecture, describe
+from gemkiln_export.checkpoint.decoding import Decoded
+from gemkiln_export.checkpoint.schemes import check_scheme
+from gemkiln_export.checkpoint.template import read_template
+from gemkiln_export.checkpoint.tensors import Tensors, find_places, local_shards, optional_json
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,23 @@ def check_layout(folder: Path, name: str) -> None:
             raise ExportError(f"{name} is a bundle. Name the checkpoint that it was made from.")
         raise ExportError(f"{name} has no config.json. Name the folder of a whole checkpoint.")
     check_architecture(folder, name)
+    check_scheme(folder, name)
 
 
-def read_checkpoint(folder: Path, source: Source) -> Checkpoint:
+def local_tensors(folder: Path) -> Tensors:
+    return Decoded(find_places(local_shards(folder)))
+
+
+def read_checkpoint(
+    folder: Path, source: Source, *, template: Path | None = None, tensors: Tensors | None = None
+) -> Checkpoint:
+    """`template` and `tensors` take the place of the folder's own."""
     try:
         check_layout(folder, source.name)
-        tensors = Shards(folder)
+        tensors = tensors or local_tensors(folder)
         content, tokenizer = _read_tokenizer(folder / TOKENIZER_FILE)
         settings = optional_json(folder / "tokenizer_config.json")
-        template = _read_template(folder, settings)
+        template_text = read_template(folder, settings, template)
         model = describe(folder, special_tokens(tokenizer), _template_names(settings))
     except OSError as error:
         raise ExportError(
@@ -72,7 +81,7 @@ def read_checkpoint(folder: Path, source: Source) -> Checkpoint:
             f"The tokenizer or config uses token {highest:,}, and the model has only "
             f"{model.text.vocabulary:,}. Use the tokenizer that the model was trained with."
         )
-    return Checkpoint(source, model, content, template, tensors)
+    return Checkpoint(source, model, content, template_text, tensors)
 
 
 def _read_tokenizer(path: Path) -> tuple[bytes, Tokenizer]:
@@ -83,20 +92,6 @@ def _read_tokenizer(path: Path) -> tuple[bytes, Tokenizer]:
         return content, Tokenizer.from_buffer(content)
     except ValueError as error:
         raise ExportError(f"{path} is damaged ({error}). Download it again.") from None
-
-
-def _read_template(folder: Path, settings: dict[str, Any]) -> str:
-    path = folder / TEMPLATE_FILE
-    try:
-        template = path.read_text("utf-8-sig") if path.exists() else settings.get("chat_template")
-        if not isinstance(template, str):
-            raise ExportError(f"{path} is missing. Copy the model's chat template there.")
-        compile_template(template)
-    except (TemplateSyntaxError, UnicodeDecodeError) as error:
-        raise ExportError(
-            f"The chat template in {folder} is damaged ({error}). Restore it."
-        ) from None
-    return template
 
 
 def _template_names(settings: dict[str, Any]) -> dict[str, str]:

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.errors import ExportError
+from gemkiln_export.checkpoint.decoding import FLOAT_TYPES
 from gemkiln_export.checkpoint.tensors import ALL_ROWS, Tensors
 
-FLOAT_TYPES = ("BF16", "F16", "F32")
 EMBEDDING = "model.decoder.embed_tokens.weight"
 ELEMENTS_AT_ONCE = 1 << 22
 
@@ -66,9 +66,14 @@ class Inventory:
                 f"{', '.join(left[:3])}{more}. Check that the config belongs to these weights, "
                 "and merge any adapter first."
             )
-        for name, (_, *copies) in self._stored_as.items():
-            for copy in copies:
-                _check_equal(self.taken[name], self._checked(copy, self.taken[name].shape))
+
+    def copies(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tied weight that is stored twice: the one that was taken, and its copy."""
+        return [
+            (self.taken[name], self._checked(copy, self.taken[name].shape))
+            for name, (_, *copies) in self._stored_as.items()
+            for copy in copies
+        ]
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
         stored = self._source.find(name, shape)
@@ -80,7 +85,7 @@ class Inventory:
         if stored.dtype not in FLOAT_TYPES:
             raise ExportError(
                 f"The tensor {name} is stored as {stored.dtype}. "
-                f"Export an unquantised checkpoint, in {', '.join(FLOAT_TYPES)}."
+                f"Export a checkpoint in {', '.join(FLOAT_TYPES)}, or an NVFP4 or FP8 release."
             )
         if stored.shape != shape:
             raise ExportError(
@@ -90,7 +95,7 @@ class Inventory:
         return Tensor(self._source, name, shape, stored.dtype == "BF16")
 
 
-def _check_equal(original: Tensor, copy: Tensor) -> None:
+def check_equal(original: Tensor, copy: Tensor) -> None:
     if not all(np.array_equal(original.read(rows), copy.read(rows)) for rows in copy.slices()):
         raise ExportError(
             f"{copy.name} differs from {original.name}, and gemkiln keeps one copy of tied "

@@ -13,10 +13,11 @@ from gemkiln.bundle.manifest import Source
 from gemkiln.errors import ExportError
 from gemkiln.home import user_path
 from gemkiln_export.checkpoint.folder import check_layout, refuse_gguf
+from gemkiln_export.checkpoint.schemes import SETTINGS
 from gemkiln_export.disk import require_space
+from gemkiln_export.pull.hub import explain
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-SETTINGS = ["config.json", "hf_quant_config.json"]
 EVERYTHING = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
 
 
@@ -38,7 +39,7 @@ def locate(source: str, before_download: BeforeDownload = lambda *_: None) -> tu
     except ExportError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise ExportError(f"Cannot download {source}: {_explain(error)}") from error
+        raise ExportError(f"Cannot download {source}: {explain(error)}") from error
     return folder, Source(name=source, revision=folder.name)
 
 
@@ -47,7 +48,7 @@ def _download(repo: str, before_download: BeforeDownload) -> Path:
         return huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **options)
 
     # The config comes first, to refuse the wrong model before its weights are fetched.
-    folder = Path(snapshot(SETTINGS))
+    folder = Path(snapshot(list(SETTINGS)))
     if not (folder / "config.json").exists():
         refuse_gguf(repo, huggingface_hub.list_repo_files(repo))
         raise ExportError(f"{repo} has no config.json. Name a whole checkpoint.")
@@ -60,12 +61,3 @@ def _download(repo: str, before_download: BeforeDownload) -> Path:
         require_space(folder, size, "The download")
         before_download(folder, size)
     return Path(snapshot(EVERYTHING, revision=folder.name))
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, hub_errors.GatedRepoError):
-        return "it is gated. Accept its terms on huggingface.co and set HF_TOKEN."
-    if isinstance(error, hub_errors.RepositoryNotFoundError):
-        return "no folder or public model has that name. Check it, or set HF_TOKEN."
-    reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-    return f"{reason}. Try again, or bring the checkpoint on a disk and name its folder."

@@ -1,26 +1,63 @@
-"""Reads a checkpoint's tensors from safetensors files, a slice at a time."""
+"""Reads a checkpoint's tensors from safetensors files, a slice at a time.
+
+The safetensors library cannot give numpy fp8, nor read a header whose file has yet to arrive.
+"""
 
 import json
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes  # noqa: F401  (teaches numpy, and so safetensors, bf16)
+import ml_dtypes
+import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from gemkiln.errors import ExportError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ALL_ROWS = slice(None)
+LENGTH_BYTES = 8
+LONGEST_HEADER = 100_000_000  # the format's own limit
+
+ELEMENTS: dict[str, Any] = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "U8": np.uint8,
+}
 
 
 @dataclass(frozen=True)
 class Stored:
     dtype: str
     shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor's bytes are."""
+
+    stored: Stored
+    path: Path
+    offset: int
+    size: int
+
+    def read(self, rows: slice = ALL_ROWS) -> NDArray[Any]:
+        """A scalar comes as one row."""
+        count, *rest = self.stored.shape or (1,)
+        chosen, element = range(count)[rows], np.dtype(ELEMENTS[self.stored.dtype])
+        row_size = math.prod(rest) * element.itemsize
+        size = len(chosen) * row_size
+        content = np.fromfile(
+            self.path, np.uint8, size, offset=self.offset + chosen.start * row_size
+        )
+        if len(content) != size:
+            raise _damaged(self.path, "it shrank while it was being read")
+        return np.reshape(content.view(element), (len(chosen), *rest))
 
 
 class Tensors(Protocol):
@@ -42,66 +79,94 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-class Shards:
-    def __init__(self, folder: Path) -> None:
-        self._slices: dict[str, Any] = {}
-        paths = _shard_paths(folder)
-        if unread := sorted(set(folder.glob("[!.]*.safetensors")) - set(paths)):
-            raise ExportError(
-                f"{unread[0]} is not one of the checkpoint's shards, and would be left out. "
-                "Merge it into the model if it is an adapter, or move it away."
-            )
-        for path in paths:
-            shard = _open_shard(path)
-            for name in shard.keys():  # noqa: SIM118  (not a dict)
-                if name in self._slices:
-                    raise ExportError(
-                        f"{name} is in {path} and in another shard. Download the checkpoint again."
-                    )
-                self._slices[name] = shard.get_slice(name)
-
-    def names(self) -> Collection[str]:
-        return self._slices.keys()
-
-    def find(self, name: str, due: tuple[int, ...]) -> Stored | None:
-        found = self._slices.get(name)
-        return None if found is None else Stored(found.get_dtype(), tuple(found.get_shape()))
-
-    def read(self, name: str, rows: slice = ALL_ROWS) -> NDArray[Any]:
-        found = self._slices[name]
-        values: NDArray[Any] = found[slice(*rows.indices(found.get_shape()[0])[:2])]
-        return values
+def optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
-def _shard_paths(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX_FILE).exists():
-        raise ExportError(
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. "
-            "Download the whole checkpoint in safetensors format."
-        )
+def shard_names(folder: Path) -> list[str]:
+    """What the folder's index lists, or else the single file."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
     weight_map = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ExportError(f"{folder / INDEX_FILE} has no weight_map. Download it again.")
     names = sorted(set(map(str, weight_map.values())))
-    missing = [name for name in names if not (folder / name).is_file()]
-    if missing:
+    for name in names:
+        if Path(name).name != name or not name.endswith(".safetensors"):
+            raise ExportError(
+                f"{folder / INDEX_FILE} lists {name!r}, which is no safetensors file beside it. "
+                "Use a sound copy of the checkpoint."
+            )
+    return names
+
+
+def local_shards(folder: Path) -> dict[Path, int]:
+    """A whole checkpoint's shards, with their sizes."""
+    paths = [folder / name for name in shard_names(folder)]
+    if not ((folder / SINGLE_FILE).exists() or (folder / INDEX_FILE).exists()):
         raise ExportError(
-            f"{folder} is missing {len(missing)} of its {len(names)} shards: "
+            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. "
+            "Download the whole checkpoint in safetensors format."
+        )
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise ExportError(
+            f"{folder} is missing {len(missing)} of its {len(paths)} shards: "
             f"{', '.join(missing)}. Download what is missing and export again."
         )
-    return [folder / name for name in names]
-
-
-def _open_shard(path: Path) -> Any:
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise ExportError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
-    try:
-        return safe_open(path, framework="numpy")
-    except SafetensorError as error:
+    if unread := sorted(set(folder.glob("[!.]*.safetensors")) - set(paths)):
         raise ExportError(
-            f"{path} is truncated or damaged ({path.stat().st_size:,} bytes; {error}). "
-            "Download that file again."
-        ) from None
+            f"{unread[0]} is not one of the checkpoint's shards, and would be left out. "
+            "Merge it into the model if it is an adapter, or move it away."
+        )
+    return {path: path.stat().st_size for path in paths}
+
+
+def find_places(shards: dict[Path, int]) -> dict[str, Place]:
+    """Every tensor of some shards, of which only the headers need be there."""
+    places: dict[str, Place] = {}
+    for path, size in shards.items():
+        for name, place in _header_entries(path, size):
+            if places.setdefault(name, place) is not place:
+                raise ExportError(
+                    f"{name} is in {path} and in another shard. Download the checkpoint again."
+                )
+    return places
+
+
+def header_size(path: Path) -> int:
+    """The bytes before a shard's first tensor."""
+    with path.open("rb") as file:
+        opening = file.read(LENGTH_BYTES)
+    if opening == b"version ":
+        raise ExportError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+    length = int.from_bytes(opening, "little")
+    if length > LONGEST_HEADER:
+        raise _damaged(path, "it does not begin with a header")
+    return LENGTH_BYTES + length
+
+
+def _header_entries(path: Path, size: int) -> Iterator[tuple[str, Place]]:
+    end = start = header_size(path)
+    if start > size:
+        raise _damaged(path, f"{size:,} bytes, less than its header")
+    with path.open("rb") as file:
+        text = file.read(start)[LENGTH_BYTES:]
+    try:
+        entries = [entry for entry in json.loads(text).items() if entry[0] != "__metadata__"]
+        for name, entry in sorted(entries, key=lambda entry: entry[1]["data_offsets"]):
+            first, last = map(int, entry["data_offsets"])
+            stored = Stored(str(entry["dtype"]), tuple(map(int, entry["shape"])))
+            element = ELEMENTS.get(stored.dtype)  # another type is refused when it is asked for
+            due = math.prod(stored.shape) * np.dtype(element).itemsize if element else last - first
+            if (start + first, start + last) != (end, end + due):
+                raise _damaged(path, f"{name} is out of place")
+            yield name, Place(stored, path, end, due)
+            end += due
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise _damaged(path, "its header cannot be read") from None
+    if end != size:
+        raise _damaged(path, f"{size:,} bytes where {end:,} are due")
+
+
+def _damaged(path: Path, fault: str) -> ExportError:
+    return ExportError(f"{path} is truncated or damaged ({fault}). Download that file again.")

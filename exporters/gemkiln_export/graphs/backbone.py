@@ -83,5 +83,8 @@ def _layer_scalars(c: Components, index: int) -> ir.Value:
         for kind in RowKind
     ]
     return c.computed(
-        f"layer_scalars_{index}", len(scalars), lambda: np.concatenate([s.read() for s in scalars])
+        f"layer_scalars_{index}",
+        len(scalars),
+        lambda: np.concatenate([s.read() for s in scalars]),
+        *scalars,
     )

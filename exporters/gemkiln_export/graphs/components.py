@@ -14,7 +14,10 @@ from gemkiln_export.checkpoint.inventory import Inventory, Tensor
 from gemkiln_export.graphs.builder import ModelBuilder, Operand
 from gemkiln_export.weights.file import Piece, WeightFile
 from gemkiln_export.weights.packing import PANEL, Format, pack, pack_gated
-from gemkiln_export.weights.quantize import Floats
+from gemkiln_export.weights.quantize import Floats, importance_after
+
+# Some pieces, and the tensors that they read.
+Recipe = tuple[Sequence[Piece], Sequence[Tensor]]
 
 
 def as_stored(*tensors: Tensor) -> Format:
@@ -28,7 +31,7 @@ def add_table(file: WeightFile, tensor: Tensor, form: Format) -> ir.ExternalTens
         return tensor.read(rows).astype(form.dtype, copy=False)
 
     pieces = [partial(piece, rows) for rows in tensor.slices()]
-    return file.add(tensor.name, form.dtype, tensor.shape, pieces)
+    return file.add(tensor.name, form.dtype, tensor.shape, pieces, [tensor])
 
 
 def frequencies(rotary: Rotary) -> Floats:
@@ -58,8 +61,12 @@ class Components:
     def table(self, tensor: Tensor, form: Format = Format.FLOAT) -> ir.Value:
         return self.b.initializer(add_table(self._file, tensor, form))
 
-    def computed(self, name: str, size: int, compute: Callable[[], Floats]) -> ir.Value:
-        return self.b.initializer(self._file.add(name, Format.FLOAT.dtype, [size], [compute]))
+    def computed(
+        self, name: str, size: int, compute: Callable[[], Floats], *sources: Tensor
+    ) -> ir.Value:
+        return self.b.initializer(
+            self._file.add(name, Format.FLOAT.dtype, [size], [compute], sources)
+        )
 
     def norm(self, x: ir.Value, name: str | None = None) -> ir.Value:
         """RMSNorm with the weight of the module `name`, or with none."""
@@ -84,7 +91,8 @@ class Components:
         pieces: list[Piece] = [piece]
         if all(tensor.shape[0] % PANEL == 0 for tensor in tensors[:-1]):
             pieces = [partial(part, t, rows) for t in tensors for rows in t.slices(PANEL)]
-        weights = self._packed(tensors[0].name, form, form.packed_shape(outputs, inputs), pieces)
+        shape = form.packed_shape(outputs, inputs)
+        weights = self._packed(tensors[0].name, form, shape, pieces, tensors)
         return self.b.custom("Linear", x, weights, columns=outputs)[0]
 
     def gated_mlp(self, x: ir.Value, name: str, inner: int, suffix: str = "weight") -> ir.Value:
@@ -93,7 +101,8 @@ class Components:
         down = self.take(f"{name}.down_proj.{suffix}", self._width, inner)
         form = self._dense_format(gate, up, down)
         expand = [lambda: pack_gated(gate.read(), up.read(), form)]
-        weights = self._geglu(name, form, inner, expand, [lambda: pack(down.read(), form)])
+        contract = [lambda: pack(down.read(), form)]
+        weights = self._geglu(name, form, inner, (expand, [gate, up]), (contract, [down]))
         return self.b.custom("GatedMlp", x, *weights)[0]
 
     def experts(self, residual: ir.Value, layer: str, text: TextModel) -> Sequence[ir.Value]:
@@ -104,12 +113,7 @@ class Components:
         norm = self.take(f"{layer}.pre_feedforward_layernorm_2.weight", width)
         form = Format.INT4 if self._precision == "q4" else self._dense_format(gate_up, down)
 
-        @cache
-        def importance() -> Floats:
-            # A channel that the norm amplifies multiplies its weights' error. The mean keeps
-            # every channel in view, since the activations' own sizes are unknown here.
-            energy = np.square(norm.read())
-            return (energy / (energy.mean() or 1) + 1).astype(np.float32)
+        importance = cache(lambda: importance_after(norm.read()))
 
         def expand(expert: slice) -> NDArray[Any]:
             [both] = gate_up.read(expert)
@@ -119,11 +123,12 @@ class Components:
             return pack(down.read(expert)[0], form)
 
         each = [slice(expert, expert + 1) for expert in range(count)]
-        pieces = ([partial(piece, expert) for expert in each] for piece in (expand, contract))
+        expanding = [partial(expand, expert) for expert in each], [gate_up, norm]
+        contracting = [partial(contract, expert) for expert in each], [down]
         return self.b.custom(
             "Experts",
             self.scaled_norm(residual, self.table(norm)),
-            *self._geglu(f"{layer}.experts", form, inner, *pieces),
+            *self._geglu(f"{layer}.experts", form, inner, expanding, contracting),
             self._router_logits(residual, f"{layer}.router", count),
             self.table(self.take(f"{layer}.router.per_expert_scale", count)),
             outputs=2,
@@ -162,7 +167,7 @@ class Components:
     def _router_logits(self, residual: ir.Value, name: str, experts: int) -> ir.Value:
         scale = self.take(f"{name}.scale", self._width)
         root = np.float32(self._width**-0.5)
-        weight = self.computed(scale.name, self._width, lambda: scale.read() * root)
+        weight = self.computed(scale.name, self._width, lambda: scale.read() * root, scale)
         projection = self.take(f"{name}.proj.weight", experts, self._width)
         return self.linear(self.scaled_norm(residual, weight), projection, exact=True)
 
@@ -171,21 +176,29 @@ class Components:
         name: str,
         form: Format,
         inner: int,
-        expand: Sequence[Piece],
-        contract: Sequence[Piece],
+        expand: Recipe,
+        contract: Recipe,
     ) -> tuple[ir.Value, ir.Value]:
         """Packed gate-and-up and down matrices, from one piece of each per expert."""
         panels, blocks, size = form.packed_shape(inner, self._width)
-        down_shape = (len(contract), *form.packed_shape(self._width, inner))
+        experts = len(expand[0])
+        down_shape = (experts, *form.packed_shape(self._width, inner))
         return (
-            self._packed(f"{name}.gate_up", form, (len(expand), 2 * panels, blocks, size), expand),
-            self._packed(f"{name}.down", form, down_shape, contract),
+            self._packed(f"{name}.gate_up", form, (experts, 2 * panels, blocks, size), *expand),
+            self._packed(f"{name}.down", form, down_shape, *contract),
         )
 
     def _dense_format(self, *tensors: Tensor) -> Format:
         return as_stored(*tensors) if self._precision == "full" else Format.INT8
 
     def _packed(
-        self, name: str, form: Format, shape: Sequence[int], pieces: Sequence[Piece]
+        self,
+        name: str,
+        form: Format,
+        shape: Sequence[int],
+        pieces: Sequence[Piece],
+        sources: Sequence[Tensor],
     ) -> ir.Value:
-        return self.b.initializer(self._file.add(f"{name}.packed", form.dtype, shape, pieces))
+        return self.b.initializer(
+            self._file.add(f"{name}.packed", form.dtype, shape, pieces, sources)
+        )

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion
 
+from gemkiln_export.checkpoint.folder import local_tensors
 from gemkiln_export.checkpoint.inventory import EMBEDDING, Inventory, Tensor, tied_original
-from gemkiln_export.checkpoint.tensors import ALL_ROWS, Shards
+from gemkiln_export.checkpoint.tensors import ALL_ROWS
 
 Rounding = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -40,7 +41,7 @@ def streamed_model(folder: Path, rounding: Rounding = unrounded) -> Iterator[Any
             config, dtype=torch.float32, experts_implementation="eager"
         )
     _compute_buffers(model)
-    inventory = Inventory(Shards(folder))
+    inventory = Inventory(local_tensors(folder))
 
     def read(tensor: Tensor, rows: slice = ALL_ROWS) -> torch.Tensor:
         return rounding(tensor.name, torch.from_numpy(tensor.read(rows)))

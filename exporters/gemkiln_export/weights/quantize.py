@@ -42,6 +42,14 @@ def quantize_int4(blocks: Floats, importance: Floats | None = None) -> tuple[Flo
     return _round(blocks, _inverse(scales), -8, 7, out=codes), scales
 
 
+def importance_after(norm_weight: Floats) -> Floats:
+    """A channel that a norm amplifies multiplies its weights' error. The mean keeps every channel
+    in view, since the activations' own sizes are unknown here.
+    """
+    energy = np.square(norm_weight)
+    return (energy / (energy.mean() or 1) + 1).astype(np.float32)
+
+
 def _round(
     values: Floats, factor: Floats | np.float32, low: int, high: int, out: Floats | None = None
 ) -> Floats:

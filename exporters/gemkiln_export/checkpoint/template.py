@@ -1,0 +1,44 @@
+"""Chooses and checks the chat template that goes into a bundle."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from gemkiln.bundle.manifest import TEMPLATE_FILE
+from gemkiln.errors import ExportError
+from gemkiln.prompt.template import compile_template
+
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
+
+
+def read_template(folder: Path, settings: dict[str, Any], chosen: Path | None) -> str:
+    path = chosen or folder / TEMPLATE_FILE
+    try:
+        stored = chosen or path.exists()
+        template = path.read_text("utf-8-sig") if stored else settings.get("chat_template")
+        if not isinstance(template, str):
+            raise ExportError(f"{path} is missing. Name the model's own with --template.")
+        prompt = compile_template(template).render(
+            messages=[{"role": "user", "content": "Hello"}],
+            add_generation_prompt=True,
+            enable_thinking=False,
+            bos_token="",
+            eos_token="",
+        )
+        if "Hello" not in prompt:
+            raise TemplateError("it leaves the message out")
+    except (TemplateError, TypeError, UnicodeDecodeError) as error:
+        raise ExportError(
+            f"The chat template {path} is damaged ({error}). "
+            "Restore it, or name another with --template."
+        ) from None
+    if prompt.endswith(EMPTY_THOUGHT) and not chosen:
+        logging.getLogger("gemkiln").warning(
+            "Warning: this checkpoint carries Gemma 4's chat template, which puts an empty thought "
+            "in the prompt where DiffusionGemma writes its own. For the prompts that it was "
+            "trained on, name the %s of google/diffusiongemma-26B-A4B-it with --template.",
+            TEMPLATE_FILE,
+        )
+    return template

@@ -1,0 +1,104 @@
+"""A Hugging Face hub on loopback, for the real client, that can be told to misbehave."""
+
+import hashlib
+import json
+import os
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" * 6 + "0123"
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        repo, rest = re.match(r"(?:/api/models|/cdn)?/([^/]+/[^/?]+)([^?]*)", self.path).groups()
+        files = hub.repos.get(repo)
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.answer(b"", 401, hub.refusal)
+        if files is None:
+            return self.answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        if rest.startswith("/resolve/"):
+            return self.resolve(files, rest.split("/", 3)[3])
+        tree = [
+            {"type": "file", "path": n, "size": len(c), "oid": digest(n, c)}
+            for n, c in files.items()
+        ]
+        info = {"id": repo, "sha": hub.commit, "siblings": [{"rfilename": name} for name in files]}
+        return self.answer(json.dumps(tree if rest.startswith("/tree/") else info).encode(), 200)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def resolve(self, files, name):
+        hub, headers = self.server, {"X-Repo-Commit": self.server.commit}
+        if name not in files:
+            return self.answer(b"", 404, headers | {"X-Error-Code": "EntryNotFound"})
+        content, status = files[name], 200
+        headers["ETag"] = digest(name, content)
+        if name.endswith(".safetensors") and not self.path.startswith("/cdn"):
+            linked = {"X-Linked-Etag": headers["ETag"], "X-Linked-Size": len(content)}
+            return self.answer(b"", 302, headers | linked | {"Location": f"/cdn{self.path}"})
+        if hub.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
+            content, status = content[int(span[1]) : int(span[2] or len(content)) + 1], 206
+        sent = hub.meddle(self, name, content)
+        if sent is not None:
+            if self.command == "GET":
+                hub.fetched[name] = hub.fetched.get(name, 0) + len(sent)
+            self.answer(sent, status, headers | {"Content-Length": len(content)})
+        return None
+
+    def answer(self, body, status, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            with suppress(ConnectionError):
+                self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(name, content):
+    return (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(content).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    """`meddle(handler, name, content)` returns what to send, or None once it has answered."""
+
+    def __init__(self, repos, cache):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.repos, self.commit, self.fetched = repos, COMMIT, {}
+        self.token, self.refusal, self.ranges = None, {}, True
+        self.meddle = lambda _handler, _name, content: content
+        self.address = f"http://127.0.0.1:{self.server_port}"
+        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
+            "HF_ENDPOINT": self.address,
+            "HF_HOME": str(cache),
+            "NO_PROXY": "127.0.0.1",
+        }
+
+    def weights_fetched(self):
+        return sum(size for name, size in self.fetched.items() if name.endswith(".safetensors"))
+
+    def go_offline(self):
+        self.shutdown()
+        self.server_close()
+
+
+@contextmanager
+def running_hub(repos, cache):
+    with Hub(repos, cache) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.02]).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
