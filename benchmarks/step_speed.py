@@ -11,7 +11,7 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -24,7 +24,7 @@ from transformers import DiffusionGemmaForBlockDiffusion
 
 from gemkiln import Appliance, Step
 from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.model import LayerKind
+from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.runtime.runner import Runner
 from gemkiln.runtime.segments import CanvasPass, Segment, States
 from gemkiln.runtime.sessions import instruction_set
@@ -45,8 +45,8 @@ class TimedRunner(Runner):
 
 
 class TimedAppliance(Appliance):
-    def _open_runner(self, bundle: Bundle, pages: Mapping[LayerKind, int], threads: int) -> Runner:
-        self.runner = TimedRunner(bundle, pages, threads)
+    def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
+        self.runner = TimedRunner(bundle, plan, threads)
         self.runner.layer_seconds = []
         return self.runner
 

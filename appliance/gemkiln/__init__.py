@@ -4,19 +4,41 @@ The names below are the public interface. Every other module may change.
 """
 
 from gemkiln.appliance import Appliance
-from gemkiln.errors import BundleError, ExportError, GemkilnError, RequestError
-from gemkiln.events import CanvasStats, Delta, Progress, Reply, Stats, Step
+from gemkiln.errors import (
+    BundleError,
+    BusyError,
+    ContextError,
+    ExportError,
+    GemkilnError,
+    RequestError,
+)
+from gemkiln.events import (
+    Answer,
+    CanvasStats,
+    Delta,
+    Filling,
+    Progress,
+    Reading,
+    Reply,
+    Stats,
+    Step,
+)
 from gemkiln.options import IMAGE_BUDGETS
 
 __all__ = [
     "IMAGE_BUDGETS",
+    "Answer",
     "Appliance",
     "BundleError",
+    "BusyError",
     "CanvasStats",
+    "ContextError",
     "Delta",
     "ExportError",
+    "Filling",
     "GemkilnError",
     "Progress",
+    "Reading",
     "Reply",
     "RequestError",
     "Stats",

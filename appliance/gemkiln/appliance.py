@@ -1,37 +1,50 @@
 """The Python API."""
 
 import codecs
+import math
+import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from rich.console import Console
+from rich.progress import track
+
+from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle, open_bundle
-from gemkiln.bundle.model import LayerKind
 from gemkiln.errors import GemkilnError, RequestError
-from gemkiln.events import Reply
-from gemkiln.options import IMAGE_BUDGETS, read_options
+from gemkiln.events import Filling, Reading, Reply
+from gemkiln.many import replies_in_order
+from gemkiln.options import FILL_OPTIONS, READ_OPTIONS, Options, read_options
 from gemkiln.prompt.builder import PromptBuilder
+from gemkiln.prompt.gaps import Parts, read_gaps
 from gemkiln.prompt.image_files import ImageSource
 from gemkiln.prompt.messages import Messages, read_turns
+from gemkiln.prompt.overflow import fit_prompt
+from gemkiln.prompt.questions import Questions, answer_sheet, read_questions, request_for
 from gemkiln.reply.channels import ChannelSplitter
 from gemkiln.reply.writer import ReplyWriter
+from gemkiln.runtime.filling import Fill
 from gemkiln.runtime.generation import Generation
-from gemkiln.runtime.pages import PagePool, pages_needed
+from gemkiln.runtime.machine import measure_memory
+from gemkiln.runtime.memory import DEFAULT_CHUNK_TOKENS, MemoryPlan
+from gemkiln.runtime.reading import Read
 from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.scheduler import Scheduler, Stream
+from gemkiln.runtime.scheduler import Scheduler
 from gemkiln.runtime.sessions import default_threads
+from gemkiln.runtime.stream import Stream, result_of
+from gemkiln.runtime.task import Request, Task
 
-DEFAULT_CONTEXT = 32_768
+DEFAULT_QUEUE = 64
+
+Images = Sequence[ImageSource] | None
 
 
 class Appliance:
-    """A loaded model. Any thread may call it; requests run one after another.
-
-    `model` is a bundle folder or a name in the model store. `context` bounds prompt plus reply,
-    `chunk_tokens` is how much of a prompt is encoded at once, and `threads` defaults to one a core.
-    """
+    """A loaded model, which any thread may call. docs/python.md explains the arguments."""
 
     def __init__(
         self,
@@ -39,23 +52,34 @@ class Appliance:
         device: str = "auto",
         *,
         context: int | None = None,
-        chunk_tokens: int = 512,
+        slots: int | None = None,
+        max_queue: int = DEFAULT_QUEUE,
+        cache_bits: int | None = None,
+        memory_gb: float | None = None,
+        chunk_tokens: int = DEFAULT_CHUNK_TOKENS,
         threads: int | None = None,
     ) -> None:
         _check_device(device)
-        _check_counts(context=context, chunk_tokens=chunk_tokens, threads=threads)
+        _check_counts(1, context=context, slots=slots, chunk_tokens=chunk_tokens, threads=threads)
+        _check_counts(0, max_queue=max_queue)
+        _check_memory(cache_bits, memory_gb)
         self._bundle = bundle = open_bundle(model)
-        text = bundle.model.text
-        self._context = context or min(DEFAULT_CONTEXT, text.max_context)
-        if self._context > text.max_context:
+        if context and context > bundle.model.text.max_context:
             raise GemkilnError(
-                f"A context of {self._context:,} tokens is more than this model reads. "
-                f"Choose {text.max_context:,} or fewer."
+                f"A context of {context:,} tokens is more than this model reads. "
+                f"Choose {bundle.model.text.max_context:,} or fewer."
             )
+        cache = (
+            contract.Element.INT8
+            if cache_bits
+            else contract.cache_element(bundle.manifest.precision)
+        )
+        available = int(memory_gb * 1e9) if memory_gb else measure_memory().available
+        sizes = MemoryPlan(bundle.model, bundle.manifest.size, cache, chunk_tokens)
+        self._plan = sizes.fitted(available, context, slots)
         self._prompts = PromptBuilder(bundle)
-        pages = pages_needed(text, self._context, max(chunk_tokens, *IMAGE_BUDGETS))
-        runner = self._open_runner(bundle, pages, threads or default_threads())
-        self._scheduler = Scheduler(runner, PagePool(pages), text.window, chunk_tokens)
+        runner = self._open_runner(bundle, self._plan, threads or default_threads())
+        self._scheduler = Scheduler(runner, self._plan, max_queue)
         self._close = weakref.finalize(self, self._scheduler.close)
 
     @property
@@ -64,40 +88,66 @@ class Appliance:
 
     @property
     def context(self) -> int:
-        return self._context
+        return self._plan.context
 
-    def chat(
-        self, prompt: Messages, images: Sequence[ImageSource] | None = None, **options: Any
-    ) -> Reply:
-        """The whole reply. docs/python.md lists the options."""
-        with closing(self.stream(prompt, images, **options)) as events:
-            return next(event for event in events if isinstance(event, Reply))
+    @property
+    def slots(self) -> int:
+        return self._plan.slots
 
-    def stream(
-        self, prompt: Messages, images: Sequence[ImageSource] | None = None, **options: Any
-    ) -> Stream:
+    @property
+    def planned_memory(self) -> int:
+        """Bytes, with the cache full."""
+        return self._plan.total
+
+    def chat(self, prompt: Messages, images: Images = None, **options: Any) -> Reply:
+        return result_of(self.stream(prompt, images, **options), Reply)
+
+    def stream(self, prompt: Messages, images: Images = None, **options: Any) -> Stream:
         """Progress, Steps and Deltas, and last the Reply. Closing the stream ends its work.
 
         A bad request raises here, before the first event is asked for.
         """
-        chosen = read_options(options)
-        built = self._prompts.build(
-            read_turns(prompt, images), thinking=chosen.thinking, image_tokens=chosen.image_tokens
+        request = self._request(prompt, images, read_options(options))
+        return self._submit(Generation(request, partial(self._new_writer, request)))
+
+    def chat_many(
+        self, prompts: Iterable[Messages], *, progress: bool = True, **options: Any
+    ) -> list[Reply | GemkilnError]:
+        """A reply for each prompt, in order. One that fails has its error in its place."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise RequestError("chat_many takes a list of prompts. For one, use chat.")
+        read_options(options)  # a mistake that all would share is raised
+        starts = [partial(self.stream, prompt, **options) for prompt in prompts]
+        with closing(replies_in_order(starts, self.slots)) as replies:
+            if not progress:
+                return list(replies)
+            return list(track(replies, "Answering", len(starts), console=Console(stderr=True)))
+
+    def read(
+        self, text: str, questions: Questions, images: Images = None, **options: Any
+    ) -> Reading:
+        """Each label's probability, for all questions about a text or pictures, from one step."""
+        if not isinstance(text, str):
+            raise RequestError("The text to read must be a string, which may be empty.")
+        chosen, asked = read_options(options, READ_OPTIONS), read_questions(questions)
+        sheet = answer_sheet(asked, self._prompts.vocabulary)
+        request = self._request(request_for(text, asked), images, chosen)
+        return result_of(self._submit(Read(request, asked, sheet)), Reading)
+
+    def fill(
+        self,
+        text: str | Parts,
+        prompt: Messages | None = None,
+        images: Images = None,
+        **options: Any,
+    ) -> Filling:
+        """Completes a text whose gaps are marked as [___], as the model's answer to `prompt`."""
+        chosen, canvas = (
+            read_options(options, FILL_OPTIONS),
+            read_gaps(text, self._prompts.vocabulary),
         )
-        room = self._context - len(built.ids)
-        if room < 1:
-            raise RequestError(
-                f"The prompt has {len(built.ids):,} tokens, which leaves no room for a reply in "
-                f"a context of {self._context:,}. Shorten it, or start with a larger context."
-            )
-        writer = ReplyWriter(
-            ChannelSplitter(self._prompts.vocabulary, thinking=chosen.thinking),
-            self._bundle.model.tokens.end,
-            chosen.stop,
-            limit=min(room, chosen.max_tokens or room),
-        )
-        job = self._scheduler.submit(Generation(self._bundle.model, built, chosen, writer))
-        return Stream(self._scheduler, job, owner=self)
+        request = self._request(canvas.request() if prompt is None else prompt, images, chosen)
+        return result_of(self._submit(Fill(request, canvas, self.decode)), Filling)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of some tokens, such as a Step's draft, up to the first end token."""
@@ -118,8 +168,29 @@ class Appliance:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open_runner(self, bundle: Bundle, pages: Mapping[LayerKind, int], threads: int) -> Runner:
-        return Runner(bundle, pages, threads)
+    def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
+        return Runner(bundle, plan, threads)
+
+    def _request(self, prompt: Messages, images: Images, options: Options) -> Request:
+        received, turns = time.perf_counter(), read_turns(prompt, images)
+        self._scheduler.check_room()  # before pictures are decoded for nothing
+        built = fit_prompt(turns, self._prompts.for_request(options), options, self.context)
+        return Request(self._bundle.model, built, options, received)
+
+    def _new_writer(self, request: Request) -> ReplyWriter:
+        options, ids = request.options, request.prompt.ids
+        room = self.context - len(ids)
+        return ReplyWriter(
+            ChannelSplitter(
+                self._prompts.vocabulary, ids, thinking=options.thinking, tools=bool(options.tools)
+            ),
+            self._bundle.model.tokens.end,
+            options.stop,
+            limit=min(room, options.max_tokens or room),
+        )
+
+    def _submit(self, task: Task) -> Stream:
+        return Stream(self._scheduler, self._scheduler.submit(task), owner=self)
 
 
 def _check_device(device: str) -> None:
@@ -129,7 +200,16 @@ def _check_device(device: str) -> None:
         raise GemkilnError(f"There is no device {device!r}. Use auto, cpu or cuda.")
 
 
-def _check_counts(**counts: object) -> None:
+def _check_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():
-        if count is not None and not (isinstance(count, int) and count > 0):
-            raise GemkilnError(f"{name}={count!r} cannot be used. Give a whole number above 0.")
+        if count is not None and not (isinstance(count, int) and count >= least):
+            raise GemkilnError(
+                f"{name}={count!r} cannot be used. Give a whole number from {least} up."
+            )
+
+
+def _check_memory(cache_bits: object, memory_gb: object) -> None:
+    if cache_bits not in (None, 8):
+        raise GemkilnError(f"cache_bits={cache_bits!r} cannot be used. Give 8, or leave it out.")
+    if not (memory_gb is None or (isinstance(memory_gb, int | float) and 0 < memory_gb < math.inf)):
+        raise GemkilnError(f"memory_gb={memory_gb!r} cannot be used. Give a number above 0.")

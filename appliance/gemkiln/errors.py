@@ -15,3 +15,11 @@ class BundleError(GemkilnError):
 
 class ExportError(GemkilnError):
     """A checkpoint cannot be read, or its bundle cannot be written."""
+
+
+class ContextError(RequestError):
+    """A prompt is too long for the context."""
+
+
+class BusyError(GemkilnError):
+    """Every slot is taken and the queue is full. The same request may succeed later."""

@@ -1,4 +1,4 @@
-"""What a stream yields."""
+"""What a stream yields, and what requests return."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -24,10 +24,14 @@ class Progress:
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One denoising pass. Canvases count from 0, and each one's steps from 1."""
+    """One denoising pass. Canvases count from 0, and each one's steps from 1.
+
+    The steps of a `retry` replace those of a first canvas that came out blank.
+    """
 
     canvas_index: int
     step: int
+    retry: bool = False
     temperature: float
     canvas: list[int]
     draft: list[int]
@@ -56,9 +60,14 @@ class CanvasStats:
 class Stats:
     seed: int
     prompt_tokens: int
+    cached_tokens: int = 0
     returned_tokens: int
+    dropped_messages: int = 0
+    retries: int = 0
     seconds: float
+    queue_seconds: float = 0.0
     prefill_seconds: float
+    first_text_seconds: float | None = None
     canvases: list[CanvasStats]
 
     @property
@@ -87,11 +96,46 @@ class Reply:
             f"{stats.returned_tokens:,} tokens, {stats.steps:,} steps, "
             f"{stats.tokens_per_second:,.1f} tokens/s."
         )
+        if stats.dropped_messages:
+            line += (
+                f" The oldest {stats.dropped_messages} messages were left out to fit the context."
+            )
+        if stats.retries:
+            answered = self.text.strip() or self.thinking.strip() or self.tool_calls
+            line += (
+                " The first try was blank."
+                if answered
+                else " The model said nothing, twice: reword the request."
+            )
         if self.finish_reason == "length":
             line += " Cut off at the token or context limit."
         if not all(canvas.settled for canvas in stats.canvases):
             line += " A canvas did not settle and may be garbled: allow more steps or ask again."
         return line
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """`label` is the likeliest of a question's labels, whose probabilities add up to 1."""
+
+    question: str
+    label: str
+    probabilities: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    answers: list[Answer]
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filling:
+    text: str
+    gaps: list[str]
+    prompt_ids: list[int]
+    steps: list[Step]
+    stats: Stats
 
 
 Event = Progress | Step | Delta | Reply

@@ -2,7 +2,7 @@
 
 import difflib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -11,10 +11,10 @@ from gemkiln.errors import RequestError
 
 ImageTokens = Literal[70, 140, 280, 560, 1120]
 IMAGE_BUDGETS: tuple[int, ...] = get_args(ImageTokens)
+LONGEST_CANVAS = 1024
 
 # Options of the interface that this version cannot honour, with the values that ask for nothing.
 UNAVAILABLE: dict[str, tuple[object, ...]] = {
-    "tools": ([], ()),
     "schema": (),
     "draft_tokens": (0,),
     "mode": ("diffusion",),
@@ -30,27 +30,44 @@ class Options(BaseModel):
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     seed: int = Field(default_factory=lambda: secrets.randbits(32))
     thinking: bool = False
+    tools: list[Any] = []
+    truncate: bool = False
     image_tokens: ImageTokens = 280
     max_steps: int | None = Field(None, ge=1)
     entropy_bound: float | None = Field(None, ge=0)
     confidence_threshold: float | None = Field(None, ge=0)
-    canvas_length: int | None = Field(None, ge=1, le=1024)
+    canvas_length: int | None = Field(None, ge=1, le=LONGEST_CANVAS)
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: int = Field(0, ge=0, lt=2**31)
     top_p: float = Field(1.0, gt=0, le=1)
 
 
-def read_options(given: Mapping[str, Any]) -> Options:
+READ_OPTIONS = ("seed", "image_tokens")
+FILL_OPTIONS = (
+    *READ_OPTIONS,
+    "max_steps",
+    "entropy_bound",
+    "confidence_threshold",
+    "temperature",
+    "top_k",
+    "top_p",
+    "truncate",
+)
+
+
+def read_options(
+    given: Mapping[str, Any], allowed: Collection[str] = tuple(Options.model_fields)
+) -> Options:
     for name, value in given.items():
         if name in UNAVAILABLE:
             if value is not None and value not in UNAVAILABLE[name]:
                 raise RequestError(
                     f"This version of gemkiln cannot honour {name}={value!r:.60}. Leave it out."
                 )
-        elif name not in Options.model_fields:
-            close = difflib.get_close_matches(name, Options.model_fields, 1)
+        elif name not in allowed:
+            close = difflib.get_close_matches(name, allowed, 1)
             raise RequestError(
-                f"There is no option '{name}'. Use {', '.join(close or Options.model_fields)}."
+                f"This call has no option '{name}'. Use {', '.join(close or allowed)}."
             )
     fields = {name: value for name, value in given.items() if value is not None}
     if isinstance(fields.get("stop"), str):

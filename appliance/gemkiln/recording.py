@@ -1,6 +1,6 @@
 """Runs a request on the ordinary runtime, keeping what a replay through transformers needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,10 @@ from PIL import Image
 
 from gemkiln.appliance import Appliance
 from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.model import LayerKind
 from gemkiln.events import Reply, Step
 from gemkiln.options import read_options
 from gemkiln.prompt.messages import Messages
+from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.runtime.runner import Runner
 from gemkiln.runtime.segments import Chunk, Segment, States
 
@@ -31,7 +31,7 @@ class Recording:
 
 
 class Recorder(Appliance):
-    """Records one request at a time."""
+    """Records one request, which must be its first: a cached prefix would have no routes."""
 
     def record(
         self, prompt: Messages, images: Sequence[Image.Image] = (), **options: Any
@@ -39,17 +39,21 @@ class Recorder(Appliance):
         self._runner.encoded, self._runner.passes = [], []
         *events, reply = self.stream(prompt, images, **options)
         assert isinstance(reply, Reply)
+        assert not reply.stats.cached_tokens
+        steps = [event for event in events if isinstance(event, Step)]
+        # What came before a retry left nothing behind.
+        first = next((index for index, step in enumerate(steps) if step.retry), 0)
         return Recording(
             images=images,
             image_tokens=read_options(options).image_tokens,
             prompt_ids=reply.prompt_ids,
             encoded_routes=np.concatenate(self._runner.encoded, axis=1),
-            steps=[event for event in events if isinstance(event, Step)],
-            passes=self._runner.passes,
+            steps=steps[first:],
+            passes=self._runner.passes[first:],
         )
 
-    def _open_runner(self, bundle: Bundle, pages: Mapping[LayerKind, int], threads: int) -> Runner:
-        self._runner = _RecordingRunner(bundle, pages, threads)
+    def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
+        self._runner = _RecordingRunner(bundle, plan, threads)
         return self._runner
 
 

@@ -4,17 +4,33 @@ from transformers import Gemma4ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
 from gemkiln import IMAGE_BUDGETS, Appliance, RequestError
+from gemkiln.bundle.contract import Element
 from gemkiln.bundle.folder import open_bundle
 from gemkiln.prompt.image_grid import fit_picture, size_image
+from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.runtime.runner import Runner
 from gemkiln_export.export import write_bundle
 from gemkiln_export.generated.checkpoint import generated_checkpoint
-from gemkiln_export.generated.geometry import TINY
+from gemkiln_export.generated.geometry import FULL_SIZE
 from tests.support.small_models import picture
 
 budgets = pytest.mark.parametrize("budget", IMAGE_BUDGETS)
 STRIPS = [(16, 16000), (10, 10000), (1, 1000)]
 AWKWARD = [*STRIPS, *(size[::-1] for size in STRIPS), (1, 1), (640, 480)]
+
+TINY = FULL_SIZE.model_copy(
+    update={
+        "text": FULL_SIZE.text.model_copy(
+            update={
+                "vocabulary": 384,
+                "width": 64,
+                "experts": 8,
+                "layers": FULL_SIZE.text.layers[4:6],
+            }
+        ),
+        "vision": FULL_SIZE.vision.model_copy(update={"width": 64, "layers": 0}),
+    }
+)
 
 
 @budgets
@@ -34,9 +50,8 @@ def test_every_size_gets_the_references_grid(budget):
 @pytest.fixture(scope="module")
 def published_patches(tmp_path_factory):
     """A bundle with the published patch and pool sizes, and a tower without layers."""
-    model = TINY.model_copy(update={"vision": TINY.vision.model_copy(update={"layers": 0})})
     folder = tmp_path_factory.mktemp("patches") / "bundle"
-    write_bundle(generated_checkpoint(model), folder, "q4")
+    write_bundle(generated_checkpoint(TINY), folder, "q4")
     return open_bundle(folder)
 
 
@@ -47,7 +62,7 @@ def test_placeholders_equal_the_towers_outputs_and_the_references_count(publishe
     expected = [processor([image])["num_soft_tokens_per_image"][0] for image in images]
     if budget == 280:
         assert expected[:6] == [280] * 6
-    runner = Runner(published_patches, {"sliding": 1, "global": 1}, 2)
+    runner = Runner(published_patches, MemoryPlan(TINY, 0, Element.BFLOAT16), 2)
     outputs = [runner.run_vision(fit_picture(image, budget, TINY.vision)) for image in images]
     assert list(map(len, outputs)) == expected
     with Appliance(published_patches.folder) as appliance:

@@ -7,6 +7,8 @@ from gemkiln.prompt.messages import Attachment, Turn, read_turns
 from gemkiln.prompt.template import ChatTemplate
 from gemkiln.prompt.vocabulary import Vocabulary
 
+CALL = {"id": "c1", "function": {"name": "f", "arguments": "{}"}}
+
 
 def user(*parts):
     return {"role": "user", "content": list(parts)}
@@ -41,7 +43,14 @@ def test_data_urls_are_decoded():
         (["Hi"], "Message 1 must be a dict"),
         ([{"role": "robot", "content": "Hi"}], "role 'robot'"),
         ([{"role": "user"}], "needs a 'content'"),
-        ([{"role": "tool", "content": "4"}], "tool call"),
+        ([{"role": "tool", "content": "4"}], "answers no tool call"),
+        ([{"role": "assistant", "tool_calls": [CALL]}], "'c1' has no result"),
+        ([{"role": "user", "content": "", "tool_calls": [CALL]}], "Move them to an assistant"),
+        ([{"role": "assistant", "tool_calls": [{"id": "c1"}]}], "call that cannot be read"),
+        (
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[1"}}]}],
+            "no JSON object",
+        ),
         ("bad \udcff byte", "not valid Unicode at character 5"),
         ([user({"type": "input_audio"})], "part that cannot be read"),
         ([user({"type": "image", "image": 3})], "int for a picture"),

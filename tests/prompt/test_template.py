@@ -1,10 +1,13 @@
 """Prompts against transformers' tokenizer, with our small files and with the published ones."""
 
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
 from gemkiln.prompt.messages import read_turns
 from gemkiln.prompt.template import ChatTemplate
+from gemkiln.prompt.tools import read_tools
 from gemkiln.prompt.vocabulary import Vocabulary
 from tests.support.tools import copy_published_files
 
@@ -73,3 +76,47 @@ def test_token_bytes_add_up_to_the_text(files):
     assert (
         b"".join(map(vocabulary.token_bytes, vocabulary.encode_text(AWKWARD))) == AWKWARD.encode()
     )
+
+
+def tool_loop(text, arguments):
+    function = {"name": "look-up", "arguments": arguments}
+    call = {"id": "call_9", "type": "function", "function": function}
+    parameters = {"type": "object", "properties": {"word": {"type": "string", "description": text}}}
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": "look-up", "description": text, "parameters": parameters},
+        }
+    ]
+    return tools, [
+        {"role": "user", "content": "Look it up"},
+        {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": text},
+        {"role": "tool", "tool_call_id": "call_9", "content": text},
+    ]
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_tool_loop_tokenises_as_in_transformers_with_arguments_in_either_form(files, thinking):
+    template, _, tokenizer = files
+    arguments = {"word": AWKWARD, "more": {"n": [1.5, None, True]}}
+    tools, messages = tool_loop(AWKWARD, arguments)
+    expected = tokenizer.apply_chat_template(
+        messages, tools=tools, add_generation_prompt=True, enable_thinking=thinking
+    )
+    for form in (arguments, json.dumps(arguments)):
+        turns = read_turns(tool_loop(AWKWARD, form)[1], None)
+        assert (
+            template.encode(turns, thinking=thinking, tools=read_tools(tools))
+            == expected["input_ids"]
+        )
+
+
+def test_markers_in_tools_calls_and_results_stay_text(files):
+    template, vocabulary, _ = files
+
+    def markers(text):
+        tools, messages = tool_loop(text, {text: [text]})
+        ids = template.encode(read_turns(messages, None), thinking=True, tools=read_tools(tools))
+        return [token for token in ids if token in vocabulary.markers.values()]
+
+    assert markers("".join(vocabulary.markers)) == markers("plain")

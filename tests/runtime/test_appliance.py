@@ -9,6 +9,7 @@ import pytest
 
 from gemkiln import Appliance, BundleError, GemkilnError, Progress, Reply, RequestError, Step
 from gemkiln.runtime.segments import CanvasPass
+from gemkiln_export.starter.jobs import tool
 from tests.support.scripted import Scripted, certain, tokens
 from tests.support.small_models import prompt_of
 from tests.support.tools import run
@@ -46,7 +47,7 @@ def test_closing_a_stream_ends_its_work_within_a_step(bundles):
         assert permits.acquire(timeout=60)
         return certain(A)
 
-    with Scripted(bundles(), script) as scripted:
+    with Scripted(bundles(), script, slots=1) as scripted:
         endless = scripted.stream("Hi")
         next(event for event in endless if isinstance(event, Step))
         waiting = scripted.stream("A longer one", max_tokens=1)
@@ -92,8 +93,8 @@ def test_a_fault_in_the_runner_fails_one_request(bundles):
             raise MemoryError("no room")
         return certain(A)
 
-    with Scripted(bundles(), script, context=64) as scripted:
-        for _ in range(3):  # each takes the only page, and must give it back
+    with Scripted(bundles(), script, context=64, slots=1) as scripted:
+        for _ in range(9):  # more than there are pages, so each must give its own back
             with pytest.raises(GemkilnError, match="no room"):
                 scripted.chat("Hi", canvas_length=3)
         assert scripted.chat("Hi", max_tokens=1).text == "a"
@@ -141,7 +142,9 @@ print(os.environ["ORT_DISABLE_TELEMETRY"], {{"torch", "transformers", "gradio"}}
         ({"stop": ["a", ""]}, "stop=''"),
         ({"seed": 1.5}, "seed=1.5"),
         ({"mode": "autoregressive"}, "cannot honour mode='autoregressive'"),
-        ({"tools": [{"type": "function"}]}, "cannot honour tools"),
+        ({"tools": [{"type": "function"}]}, "Tool 1 cannot be read"),
+        ({"tools": [tool(), tool()]}, "Two tools are called"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "x": {1}}}]}, "holds a set"),
         ({"schema": {}}, "cannot honour schema"),
     ],
 )
@@ -161,6 +164,9 @@ def test_options_that_ask_for_nothing_are_accepted(appliance):
         ({"device": "cuda"}, "CPU only"),
         ({"device": "tpu"}, "no device 'tpu'"),
         ({"context": 0}, "context=0"),
+        ({"slots": 0}, "slots=0"),
+        ({"max_queue": -1}, "max_queue=-1"),
+        ({"memory_gb": float("nan")}, "memory_gb=nan"),
         ({"context": 200_000}, "Choose 131,072 or fewer"),
     ],
 )
@@ -180,5 +186,5 @@ def test_a_model_is_found_by_its_name_in_the_store(bundles, tmp_path, monkeypatc
     shutil.copytree(bundles(), tmp_path / "models/mine")
     with Appliance("mine") as opened:
         assert opened.name == "mine"
-    with pytest.raises(BundleError, match=r"'other' is neither.*Stored models: mine"):
+    with pytest.raises(BundleError, match=r"'other' is neither.*one of mine, starter"):
         Appliance("other")

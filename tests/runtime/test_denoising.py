@@ -37,7 +37,7 @@ def test_the_schedule_is_the_references_and_an_unsettled_canvas_is_flagged(bundl
     schedule = reference.LinearTemperatureScheduleLogitsProcessor(0.4, 0.8, total)
     expected = [1 / schedule(None, 1.0, cur_step=left) for left in range(total, 0, -1)]
     assert [step.temperature for step in steps_of(events)] == pytest.approx(expected)
-    draws = [s.sampling.draw_temperature for s in appliance.segments if isinstance(s, CanvasPass)]
+    draws = [s.wanted.draw_temperature for s in appliance.segments if isinstance(s, CanvasPass)]
     assert draws == pytest.approx([temperature / 2 for temperature in expected])
     assert [(canvas.steps, canvas.settled) for canvas in reply.stats.canvases] == [(total, False)]
     assert "did not settle" in reply.describe()
@@ -131,3 +131,33 @@ def test_nan_fails_that_request_and_the_next_is_clean(bundles):
         with pytest.raises(GemkilnError, match="not numbers"):
             appliance.chat("Hi")
         assert appliance.chat("Hi", max_tokens=2).text == "bb"
+
+
+@pytest.mark.parametrize("blank", ["<turn|>", "<|channel>thought\n<channel|> <eos>"])
+@pytest.mark.parametrize("second, text", [("Hello<turn|>", "Hello"), ("<turn|>", "")])
+def test_a_blank_reply_is_tried_once_more_with_other_noise(bundles, caplog, blank, second, text):
+    def attempt():
+        answers = iter([blank, blank, second, second])
+        with Scripted(bundles(), lambda _: certain((tokens(next(answers)) + A)[:16])) as appliance:
+            return list(appliance.stream("Hi", seed=4)), appliance.segments[1:]
+
+    (*events, reply), passes = attempt()
+    steps = steps_of(events)
+    assert [(step.step, step.retry) for step in steps] == [
+        (1, False),
+        (2, False),
+        (1, True),
+        (2, True),
+    ]
+    assert steps[0].canvas != steps[2].canvas
+    assert not set(passes[0].wanted.counters) & set(passes[2].wanted.counters)
+    assert steps_of(attempt()[0]) == steps
+    assert (reply.text, reply.stats.retries, reply.stats.steps) == (text, 1, 4)
+    assert "".join(event.text for event in events if isinstance(event, Delta)) == text
+    assert ("said nothing" in reply.describe()) == ("reply is empty" in caplog.text) == (not text)
+
+
+def test_a_later_canvas_may_begin_with_the_end(bundles):
+    with saying(bundles(), "a" * 16) as appliance:
+        reply = appliance.chat("Hi")
+    assert (reply.text, reply.stats.retries, len(reply.stats.canvases)) == ("a" * 16, 0, 2)

@@ -1,10 +1,12 @@
-"""An Appliance whose model says what a test tells it to, for all that follows the model."""
+"""Appliances whose model says what a test tells it to, or whose batches a test can watch."""
 
+import threading
 from types import SimpleNamespace
 
 import numpy as np
 
 from gemkiln import Appliance
+from gemkiln.runtime.runner import Runner
 from gemkiln.runtime.segments import CanvasPass, Samples
 from gemkiln_export.generated.tokenizer import MARKER_IDS, byte_tokenizer
 
@@ -26,27 +28,47 @@ class Scripted(Appliance):
         self.segments = []
         super().__init__(bundle, **options)
 
-    def _open_runner(self, bundle, pages, threads):
-        return SimpleNamespace(
-            run=self.run, **dict.fromkeys(["interrupt", "resume", "close"], lambda: None)
-        )
+    def _open_runner(self, bundle, plan, threads):
+        idle = dict.fromkeys(["interrupt", "resume", "close", "copy_page"], lambda *_: None)
+        return SimpleNamespace(run=self.run, **idle)
 
     def run(self, segments):
         self.segments += segments
-        return [self.script(segment) for segment in segments if isinstance(segment, CanvasPass)]
+        return [self.script(s) if isinstance(s, CanvasPass) else None for s in segments]
 
 
 def saying(bundle, text, **options):
     """Gives `text` and ends its turn, whatever the prompt."""
     reply = np.array([*tokens(text), MARKER_IDS["<turn|>"], *[MARKER_IDS["<pad>"]] * 1024])
+    starts = {}
 
     def script(canvas):
-        first = next(
-            s
-            for s in appliance.segments
-            if getattr(s, "sampling", None) and s.table is canvas.table
-        )
-        return certain(reply[canvas.start - first.start :][: len(canvas.ids)])
+        start = starts.setdefault(canvas.table, canvas.start)
+        return certain(reply[canvas.start - start :][: len(canvas.ids)])
 
-    appliance = Scripted(bundle, script, **options)
-    return appliance
+    return Scripted(bundle, script, **options)
+
+
+class Watched(Appliance):
+    """The real model. Its batches are kept, and none starts while `running` is cleared."""
+
+    def _open_runner(self, bundle, plan, threads):
+        self.runner = runner = WatchedRunner(bundle, plan, threads)
+        self.batches, self.pictures, self.running = runner.batches, runner.pictures, runner.running
+        return runner
+
+
+class WatchedRunner(Runner):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.batches, self.pictures, self.running = [], [], threading.Event()
+        self.running.set()
+
+    def run(self, segments):
+        assert self.running.wait(120)
+        self.batches.append(segments)
+        return super().run(segments)
+
+    def run_vision(self, picture):
+        self.pictures.append(picture)
+        return super().run_vision(picture)

@@ -2,6 +2,7 @@
 them. docs/bundle.md gives their meaning.
 """
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -18,9 +19,15 @@ class Element(IntEnum):
     """ONNX's own numbers and names for element types."""
 
     FLOAT = 1
+    INT8 = 3
     INT32 = 6
     UINT64 = 13
     BFLOAT16 = 16
+
+
+ELEMENT_BYTES = {Element.FLOAT: 4, Element.BFLOAT16: 2, Element.INT8: 1}
+# In an int8 cache, each head of each token has an fp32 scale.
+SCALE_BYTES = 4
 
 
 class RowKind(IntEnum):
@@ -54,21 +61,29 @@ def updated(cache: str) -> str:
     return f"updated_{cache}"
 
 
-def cache_ports(index: int, layer: Attention, precision: Precision) -> tuple[Port, Port]:
-    element = Element.FLOAT if precision == "full" else Element.BFLOAT16
+def cache_element(precision: Precision) -> Element:
+    return Element.FLOAT if precision == "full" else Element.BFLOAT16
+
+
+def cache_ports(index: int, layer: Attention, element: Element) -> tuple[Port, Port]:
     pages = (f"{layer.kind}_pages", layer.kv_heads)
+    size = layer.head_size + SCALE_BYTES * (element == Element.INT8)
     return (
-        Port(f"keys_{index}", element, (*pages, layer.head_size, PAGE_TOKENS)),
-        Port(f"values_{index}", element, (*pages, PAGE_TOKENS, layer.head_size)),
+        Port(f"keys_{index}", element, (*pages, size, PAGE_TOKENS)),
+        Port(f"values_{index}", element, (*pages, PAGE_TOKENS, size)),
     )
 
 
-def backbone(text: TextModel, precision: Precision) -> Signature:
+def page_bytes(layer: Attention, element: Element) -> int:
+    """Of one layer's keys and values."""
+    ports = cache_ports(0, layer, element)
+    return sum(math.prod(map(int, port.shape[1:])) for port in ports) * ELEMENT_BYTES[element]
+
+
+def backbone(text: TextModel, cache: Element) -> Signature:
     per_row = ("token_ids", "row_kinds", "positions", "sequences", "writes")
     caches = [
-        port
-        for index, layer in enumerate(text.layers)
-        for port in cache_ports(index, layer, precision)
+        port for index, layer in enumerate(text.layers) for port in cache_ports(index, layer, cache)
     ]
     return Signature(
         inputs=(

@@ -1,5 +1,6 @@
 """How a picture is sized and cut into patches for the vision tower."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 
@@ -42,6 +43,8 @@ class Picture:
 
     grid: Grid
     pixels: NDArray[np.uint8]
+    # Of its content, and below zero so that it is no token's id.
+    fingerprint: int
 
     def patches(self, vision: VisionModel) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
         """Pixels in [0, 1] and the (x, y) of each patch. A soft token's patches are adjacent."""
@@ -63,4 +66,7 @@ def fit_picture(image: Image.Image, budget: int, vision: VisionModel) -> Picture
             f"and this model reads up to {vision.max_position}. Lower image_tokens or crop it."
         )
     size = (grid.columns * grid.cell, grid.rows * grid.cell)
-    return Picture(grid, np.asarray(image.resize(size, Image.Resampling.BICUBIC)))
+    pixels = np.asarray(image.resize(size, Image.Resampling.BICUBIC))
+    digest = hashlib.sha256(repr(grid).encode())
+    digest.update(pixels.data)
+    return Picture(grid, pixels, -1 - (int.from_bytes(digest.digest()[:8]) >> 1))

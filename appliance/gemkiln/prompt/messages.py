@@ -3,17 +3,19 @@
 import base64
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image
 
 from gemkiln.errors import RequestError
 from gemkiln.prompt.image_files import ImageSource
+from gemkiln.prompt.tools import read_calls
+from gemkiln.prompt.values import Json, valid_text
 
 Messages = str | Sequence[Mapping[str, Any]]
 
-ROLES = ("system", "developer", "user", "assistant")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 IMAGE_TYPES = (str, os.PathLike, bytes, Image.Image)
 
 
@@ -27,6 +29,8 @@ class Turn:
     role: str
     # A template may render a plain string and a list of parts differently.
     content: str | list[str | Attachment]
+    # What else the template reads, by OpenAI's names: calls, the call answered, and thinking.
+    details: Json = field(default_factory=dict)
 
     @property
     def parts(self) -> list[str | Attachment]:
@@ -41,10 +45,35 @@ def read_turns(prompt: Messages, images: Sequence[ImageSource] | ImageSource | N
             "{'role': 'user', 'content': 'Hello'}."
         )
     turns = [_read_turn(message, f"Message {n}") for n, message in enumerate(messages, 1)]
+    _match_results(turns)
     if images is not None:
         sources = images if isinstance(images, list | tuple) else [images]
         _attach(turns, [_attachment(source, "`images`") for source in sources])
     return turns
+
+
+def _match_results(turns: list[Turn]) -> None:
+    """Gives each result its tool's name. A template drops a result that follows no call."""
+    unanswered: list[Json] = []
+    for number, turn in enumerate([*turns, Turn("user", "")], 1):
+        if turn.role != "tool":
+            if unanswered:
+                raise RequestError(
+                    f"The tool call '{unanswered[0]['id']}' has no result. After it, add a message "
+                    "with the role 'tool', its 'tool_call_id' and the 'content'."
+                )
+            unanswered = list(turn.details.get("tool_calls", ()))
+            continue
+        named = turn.details["tool_call_id"]
+        call = next((call for call in unanswered if named in ("", call["id"])), None)
+        if call is None:
+            raise RequestError(
+                f"Message {number} answers no tool call. Put it after the assistant's message "
+                "with the call, and give it that call's id as its 'tool_call_id'."
+            )
+        unanswered.remove(call)
+        call["id"] = f"{number}"  # clients may leave ids out or repeat them
+        turn.details = {"tool_call_id": call["id"], "name": call["function"]["name"]}
 
 
 def _attach(turns: list[Turn], attachments: list[Attachment]) -> None:
@@ -62,26 +91,38 @@ def _read_turn(message: object, where: str) -> Turn:
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be a dict with a 'role' and a 'content'.")
     role, content = message.get("role"), message.get("content")
-    if role == "tool" or message.get("tool_calls"):
-        raise RequestError(f"{where} belongs to a tool call, which this version lacks. Remove it.")
     if role not in ROLES:
         raise RequestError(f"{where} has the role {role!r}. Use one of {', '.join(ROLES)}.")
     if content is None and role == "assistant":
         content = ""
+    details = _read_details(message, where)
     if isinstance(content, str):
-        return Turn(role, _text(content, where))
+        return Turn(role, valid_text(content, where), details)
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} needs a 'content' that is a string or a list of parts.")
     parts = [_read_part(part, where) for part in content]
     if role != "user" and not all(isinstance(part, str) for part in parts):
         raise RequestError(f"{where} has a picture. Move it to a user message.")
-    return Turn(role, parts)
+    return Turn(role, parts, details)
+
+
+def _read_details(message: Mapping[str, Any], where: str) -> Json:
+    details: Json = {}
+    if calls := message.get("tool_calls"):
+        if message["role"] != "assistant":
+            raise RequestError(f"{where} has tool calls. Move them to an assistant message.")
+        details["tool_calls"] = read_calls(calls, where)
+        if isinstance(thinking := message.get("reasoning_content"), str):
+            details["reasoning_content"] = valid_text(thinking, where)
+    if message["role"] == "tool":
+        details["tool_call_id"] = str(message.get("tool_call_id") or "")
+    return details
 
 
 def _read_part(part: object, where: str) -> str | Attachment:
     match part:
         case {"type": "text", "text": str(text)}:
-            return _text(text, where)
+            return valid_text(text, where)
         case {"type": "image", "image": source}:
             return _attachment(source, where)
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
@@ -90,16 +131,6 @@ def _read_part(part: object, where: str) -> str | Attachment:
         f"{where} has a part that cannot be read. Use {{'type': 'text', 'text': ...}}, "
         "{'type': 'image', 'image': ...} or {'type': 'image_url', 'image_url': {'url': ...}}."
     )
-
-
-def _text(text: str, where: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"{where} is not valid Unicode at character {error.start + 1}. Send it as UTF-8."
-        ) from None
-    return text
 
 
 def _attachment(source: Any, where: str) -> Attachment:

@@ -10,6 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gemkiln.errors import RequestError
 from gemkiln.prompt.messages import Turn
+from gemkiln.prompt.values import Json
 from gemkiln.prompt.vocabulary import Vocabulary
 
 PRIVATE_USE = range(0xF0000, 0x110000)
@@ -43,20 +44,23 @@ class ChatTemplate:
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._openers = sorted({marker[0] for marker in vocabulary.markers})
 
-    def encode(self, turns: Sequence[Turn], *, thinking: bool) -> list[int]:
+    def encode(
+        self, turns: Sequence[Turn], *, thinking: bool, tools: Sequence[Json] = ()
+    ) -> list[int]:
         """Token ids, with one image marker for each picture.
 
         While the template runs, each character that could begin a marker is swapped for one that
         the conversation does not use. Every marker in the result is then the template's own.
         """
-        used = {c for turn in turns for part in turn.parts if isinstance(part, str) for c in part}
+        given = {"messages": [_message(turn) for turn in turns], "tools": list(tools) or None}
+        used = set(json.dumps(given, ensure_ascii=False))
         unused = (code for code in PRIVATE_USE if chr(code) not in used)
         hide = dict(zip(map(ord, self._openers), unused, strict=False))
         if len(hide) < len(self._openers):
             raise RequestError("The prompt holds every private-use character. Remove some.")
         restore = {stand_in: opener for opener, stand_in in hide.items()}
         ids: list[int] = []
-        rendered = self._render([_message(turn, hide) for turn in turns], thinking)
+        rendered = self._render(_translated(given, hide), thinking)
         for index, piece in enumerate(self._marker.split(rendered)):
             if index % 2:
                 ids.append(self._vocabulary.markers[piece])
@@ -64,25 +68,30 @@ class ChatTemplate:
                 ids += self._vocabulary.encode_text(piece.translate(restore))
         return ids
 
-    def _render(self, messages: list[dict[str, Any]], thinking: bool) -> str:
+    def _render(self, given: Json, thinking: bool) -> str:
         try:
             return self._template.render(
-                self._names, messages=messages, add_generation_prompt=True, enable_thinking=thinking
+                self._names, **given, add_generation_prompt=True, enable_thinking=thinking
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, AttributeError) as error:
             raise RequestError(
                 f"The model's chat template refused these messages: {error}. "
-                "Check their roles and order."
+                "Check their roles and order, and any tool's parameters."
             ) from error
 
 
-def _message(turn: Turn, hide: Mapping[int, int]) -> dict[str, Any]:
-    if isinstance(turn.content, str):
-        return {"role": turn.role, "content": turn.content.translate(hide)}
+def _message(turn: Turn) -> Json:
     parts = [
-        {"type": "text", "text": part.translate(hide)}
-        if isinstance(part, str)
-        else {"type": "image"}
-        for part in turn.content
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+        for part in turn.parts
     ]
-    return {"role": turn.role, "content": parts}
+    content = turn.content if isinstance(turn.content, str) else parts
+    return {"role": turn.role, "content": content, **turn.details}
+
+
+def _translated(value: Any, table: Mapping[int, int]) -> Any:
+    if isinstance(value, dict):
+        return {key.translate(table): _translated(item, table) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_translated(item, table) for item in value]
+    return value.translate(table) if isinstance(value, str) else value

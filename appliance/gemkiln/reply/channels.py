@@ -1,11 +1,14 @@
-"""Splits generated tokens into thinking and text, one token at a time."""
+"""Splits generated tokens into thinking, text and tool calls, one token at a time."""
 
 import codecs
+from collections.abc import Sequence
 from typing import Literal
 
 from gemkiln.prompt.vocabulary import Vocabulary
+from gemkiln.reply.calls import Call, parse_call
 
 OPEN, CLOSE, LABEL = "<|channel>", "<channel|>", "thought\n"
+OPEN_CALL, CLOSE_CALL, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 
 Channel = Literal["text", "thinking"]
 Piece = tuple[Channel, str]
@@ -14,23 +17,30 @@ Piece = tuple[Channel, str]
 class ChannelSplitter:
     """With thinking off, a thought is held back: if the model never closes it, it is the answer."""
 
-    def __init__(self, vocabulary: Vocabulary, *, thinking: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt: Sequence[int], *, thinking: bool, tools: bool
+    ) -> None:
         self._vocabulary = vocabulary
         self._thinking = thinking
+        heeded = (OPEN, CLOSE, *((OPEN_CALL, CLOSE_CALL, QUOTE) if tools else ()))
+        self._markers = {vocabulary.markers.get(marker): marker for marker in heeded}
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._state: Literal["text", "label", "thought"] = "text"
+        # After a tool's result, the template opens the thought itself.
+        last = next(filter(None, map(self._markers.get, reversed(prompt))), None)
+        self._state: Literal["text", "label", "thought"] = "thought" if last == OPEN else "text"
         self._held = ""
+        # The call being written, cut at its quotes, so that every second part is a string.
+        self._call: list[str] | None = None
+        self.calls: list[Call] = []
 
     def push(self, token: int) -> Piece:
-        if token == self._vocabulary.markers.get(OPEN):
+        if marker := self._markers.get(token):
             self._characters.reset()
-            if self._state == "text":
-                self._state = "label"
-            return "text", ""
-        if token == self._vocabulary.markers.get(CLOSE):
-            self._characters.reset()
-            return "thinking", self._leave_thought()
+            return self._obey(marker)
         text = self._characters.decode(self._vocabulary.token_bytes(token))
+        if self._call is not None:
+            self._call[-1] += text
+            return "text", ""
         if self._state == "text":
             return "text", text
         self._held += text
@@ -41,9 +51,34 @@ class ChannelSplitter:
             return "thinking", thought
         return "thinking", ""
 
-    def finish(self) -> Piece:
-        """Bytes of an unfinished character are dropped."""
+    def finish(self, *, cut_off: bool) -> Piece:
+        """Bytes of an unfinished character are dropped, and so is a call that was cut off."""
+        if self._call is not None and not cut_off:
+            return self._leave_call()
         return "thinking" if self._thinking else "text", self._leave_thought()
+
+    def _obey(self, marker: str) -> Piece:
+        if marker == QUOTE:
+            if self._call is not None:
+                self._call.append("")
+        elif self._call is not None:  # any other marker ends a call
+            left = self._leave_call()
+            self._obey(marker)
+            return left
+        elif marker == OPEN and self._state == "text":
+            self._state = "label"
+        elif marker in (CLOSE, OPEN_CALL):
+            self._call = [""] if marker == OPEN_CALL else None
+            return "thinking", self._leave_thought()
+        return "text", ""
+
+    def _leave_call(self) -> Piece:
+        """A call that does not parse is shown as text, and not lost."""
+        parts, self._call = self._call or [], None
+        if call := parse_call(parts):
+            self.calls.append(call)
+            return "text", ""
+        return "text", '"'.join(parts)
 
     def _leave_thought(self) -> str:
         held = self._held if self._state == "thought" else ""

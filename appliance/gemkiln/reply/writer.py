@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from gemkiln.events import Delta, FinishReason
+from gemkiln.reply.calls import Call
 from gemkiln.reply.channels import ChannelSplitter, Piece
 
 
@@ -24,6 +25,16 @@ class ReplyWriter:
         self.text = self.thinking = ""
         self.finish_reason: FinishReason | None = None
 
+    @property
+    def calls(self) -> list[Call]:
+        return self._splitter.calls
+
+    @property
+    def is_blank(self) -> bool:
+        """The model ended its turn without having said anything."""
+        ended = bool(self.token_ids) and self.token_ids[-1] in self._end_tokens
+        return ended and not (self.text.strip() or self.thinking.strip() or self.calls)
+
     def extend(self, tokens: Iterable[int]) -> list[Delta]:
         """Takes tokens up to the reply's end, and returns what has become final."""
         for token in tokens:
@@ -42,7 +53,9 @@ class ReplyWriter:
             self._append(self._splitter.push(token))
         if not self.finish_reason and (ended or len(self.token_ids) == self._limit):
             self.finish_reason = "stop" if ended else "length"
-            self._append(self._splitter.finish())
+            self._append(self._splitter.finish(cut_off=not ended))
+        if self.finish_reason == "stop" and self.calls:
+            self.finish_reason = "tool_calls"
 
     def _append(self, piece: Piece) -> None:
         channel, text = piece

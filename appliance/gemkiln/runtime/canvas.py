@@ -1,5 +1,8 @@
 """The denoising of one canvas: schedule, entropy-bound acceptance, renoising and stopping."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +10,7 @@ from gemkiln.bundle.model import Denoising, Model
 from gemkiln.errors import GemkilnError
 from gemkiln.events import CanvasStats, Step
 from gemkiln.options import Options
+from gemkiln.prompt.gaps import GAP
 from gemkiln.runtime import noise
 from gemkiln.runtime.pages import PageTable
 from gemkiln.runtime.segments import CanvasPass, Samples, Sampling
@@ -25,16 +29,38 @@ def accept(entropy: NDArray[np.float32], bound: float) -> NDArray[np.bool_]:
     return accepted
 
 
+def require_finite(values: NDArray[Any]) -> None:
+    if not np.isfinite(values).all():
+        raise GemkilnError(
+            "The model produced values that are not numbers, so this reply was dropped. "
+            "Check the bundle with `gemkiln verify`."
+        )
+
+
 class Canvas:
-    def __init__(self, index: int, start: int, model: Model, options: Options) -> None:
+    """Any `given` tokens are pinned: never sampled, renoised or self-conditioned."""
+
+    def __init__(
+        self,
+        index: int,
+        start: int,
+        model: Model,
+        options: Options,
+        *,
+        given: Sequence[int] = (),
+        retry: bool = False,
+    ) -> None:
         chosen = options.model_dump(include=set(Denoising.model_fields), exclude_none=True)
         self._settings = model.denoising.model_copy(update=chosen)
         self._index = index
         self._options = options
+        self._retry = retry
         self._vocabulary = model.text.vocabulary
-        self._positions = range(start, start + self._settings.canvas_length)
+        self._given = np.array(given or [GAP] * self._settings.canvas_length, np.int32)
+        self._gaps = np.flatnonzero(self._given == GAP)
+        self._positions = range(start, start + len(self._given))
         self._step = 1
-        self._ids = self._noise()
+        self._ids = self._in_gaps(self._given, self._noise())
         self._soft_embedding: NDArray[np.float32] | None = None
         self._unchanged_steps = 0
         self.draft: list[int] = []
@@ -42,31 +68,33 @@ class Canvas:
 
     def next_pass(self, table: PageTable) -> CanvasPass:
         temperature = scheduled_temperature(self._settings, self._step)
+        counters = noise.counters(
+            self._options.seed, "draw", self._step, self._positions, retry=self._retry
+        )
         sampling = Sampling(
             temperature=temperature,
             draw_temperature=temperature * self._options.temperature,
             top_k=self._options.top_k,
             top_p=self._options.top_p,
-            counters=noise.counters(self._options.seed, "draw", self._step, self._positions),
+            counters=counters[self._gaps],
             wants_soft_embedding=self._step < self._settings.max_steps,
         )
-        return CanvasPass(table, self._positions.start, self._ids, self._soft_embedding, sampling)
+        start = self._positions.start
+        return CanvasPass(table, start, self._ids, self._soft_embedding, self._gaps, sampling)
 
     def advance(self, samples: Samples) -> Step:
-        if not np.isfinite(samples.entropy).all():
-            raise GemkilnError(
-                "The model produced values that are not numbers, so this reply was dropped. "
-                "Check the bundle with `gemkiln verify`."
-            )
+        require_finite(samples.entropy)
         accepted = accept(samples.entropy, self._settings.entropy_bound)
+        length = len(self._ids)
         step = Step(
             canvas_index=self._index,
             step=self._step,
+            retry=self._retry,
             temperature=scheduled_temperature(self._settings, self._step),
             canvas=self._ids.tolist(),
-            draft=samples.argmax.tolist(),
-            entropy=samples.entropy.tolist(),
-            accepted=accepted.tolist(),
+            draft=self._in_gaps(self._given, samples.argmax).tolist(),
+            entropy=self._in_gaps(np.zeros(length), samples.entropy).tolist(),
+            accepted=self._in_gaps(np.ones(length, np.bool_), accepted).tolist(),
         )
         self._unchanged_steps = self._unchanged_steps + 1 if step.draft == self.draft else 0
         self.draft = list(step.draft)
@@ -78,11 +106,19 @@ class Canvas:
         if settled or self._step == self._settings.max_steps:
             self.outcome = CanvasStats(steps=self._step, entropy=entropy, settled=settled)
         self._step += 1
-        self._ids = np.where(accepted, samples.drawn, self._noise())
-        self._soft_embedding = samples.soft_embedding
+        self._ids = self._in_gaps(self._given, np.where(accepted, samples.drawn, self._noise()))
+        silence = np.zeros((length, samples.soft_embedding.shape[1]), np.float32)
+        self._soft_embedding = self._in_gaps(silence, samples.soft_embedding)
         return step
 
+    def _in_gaps(self, pinned: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+        whole = pinned.copy()
+        whole[self._gaps] = values
+        return whole
+
     def _noise(self) -> NDArray[np.int32]:
-        return noise.random_tokens(
-            self._options.seed, self._step, self._positions, self._vocabulary
+        seed, vocabulary = self._options.seed, self._vocabulary
+        tokens = noise.random_tokens(
+            seed, self._step, self._positions, vocabulary, retry=self._retry
         )
+        return tokens[self._gaps]

@@ -16,9 +16,15 @@ HALF = np.uint64(32)
 
 
 def counters(
-    seed: int, purpose: Literal["draw", "renoise"], step: int, positions: range
+    seed: int,
+    purpose: Literal["draw", "renoise"],
+    step: int,
+    positions: range,
+    *,
+    retry: bool = False,
 ) -> NDArray[np.uint64]:
-    digest = hashlib.blake2b(f"{seed:x} {purpose} {step}".encode(), digest_size=8).digest()
+    key = f"{seed:x} {purpose} {step}{' retry' if retry else ''}"
+    digest = hashlib.blake2b(key.encode(), digest_size=8).digest()
     offsets = np.arange(positions.start, positions.stop, dtype=np.uint64) * NUMBERS_PER_POSITION
     return offsets + np.uint64(int.from_bytes(digest, "little"))
 
@@ -35,6 +41,8 @@ def random_bits(counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return bits
 
 
-def random_tokens(seed: int, step: int, positions: range, vocabulary: int) -> NDArray[np.int32]:
-    bits = random_bits(counters(seed, "renoise", step, positions))
+def random_tokens(
+    seed: int, step: int, positions: range, vocabulary: int, *, retry: bool = False
+) -> NDArray[np.int32]:
+    bits = random_bits(counters(seed, "renoise", step, positions, retry=retry))
     return (bits * np.uint64(vocabulary) >> HALF).astype(np.int32)

@@ -1,4 +1,4 @@
-"""Runs requests on one thread, in order of arrival.
+"""Decides which rows run next. Requests join and leave between batches, on one thread.
 
 A caller only reads its own queue of events, so a slow or forgotten stream holds nobody up.
 """
@@ -6,66 +6,91 @@ A caller only reads its own queue of events, so a slow or forgotten stream holds
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from gemkiln.errors import GemkilnError
-from gemkiln.events import Event, Progress, Reply
-from gemkiln.runtime.generation import Generation
+from gemkiln.errors import BusyError, GemkilnError
+from gemkiln.events import Progress
+from gemkiln.runtime.batching import share_out
+from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.runtime.pages import PagePool, PageTable
+from gemkiln.runtime.prefixes import PrefixCache
 from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import Chunk
+from gemkiln.runtime.segments import Chunk, Outcome, Segment
+from gemkiln.runtime.task import Task
 
 CLOSED = "This Appliance is closed. Open a new one."
 
 
 @dataclass(eq=False)
 class Job:
-    generation: Generation
-    # None wakes a reader whose job was cancelled.
-    events: SimpleQueue[Event | GemkilnError | None] = field(default_factory=SimpleQueue)
+    task: Task
+    # Events, the result or a GemkilnError, and last None.
+    events: SimpleQueue[object] = field(default_factory=SimpleQueue)
     cancelled: bool = False
+    # Requests that were ahead of it in the queue: at first, and when it was last told.
+    first_ahead: int = 0
+    last_ahead: int = 0
 
-    def send(self, events: Iterable[Event | GemkilnError | None]) -> None:
+    def send(self, events: Iterable[object]) -> None:
         for event in events:
             self.events.put(event)
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, pool: PagePool, window: int, chunk_tokens: int) -> None:
+    def __init__(self, runner: Runner, plan: MemoryPlan, max_queue: int) -> None:
         self._runner = runner
-        self._pool = pool
-        self._window = window
-        self._chunk_tokens = chunk_tokens
-        self._jobs: deque[Job] = deque()
-        self._running: Job | None = None
-        self._changed = threading.Condition()
+        self._plan = plan
+        self._max_queue = max_queue
+        self._prefixes = PrefixCache(PagePool(plan.pages), plan.model.text.window, runner.copy_page)
+        self._tables: dict[Job, PageTable] = {}
+        # These three are shared with callers' threads, under `_changed`. It is re-entrant, since
+        # the garbage collector may close a stream on any thread at any time.
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
+        self._in_flight: Sequence[Job] = ()
+        self._changed = threading.Condition(threading.RLock())
         self._closed = False
         self._stopped = threading.Event()
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="gemkiln", daemon=True)
         self._thread.start()
 
-    def submit(self, generation: Generation) -> Job:
+    def check_room(self) -> int:
+        """Returns how many requests would have to end before a new one ran."""
         if os.getpid() != self._process:
             raise GemkilnError("An Appliance does not survive fork(). Open one in this process.")
-        job = Job(generation)
         with self._changed:
             if self._closed:
                 raise GemkilnError(CLOSED)
-            if ahead := sum(not other.cancelled for other in list(self._jobs)):
+            active = sum(not job.cancelled for job in [*self._running, *self._waiting])
+        ahead = max(0, active + 1 - self._plan.slots)
+        if ahead > self._max_queue:
+            raise BusyError(
+                f"The model is busy, with {self._plan.slots} running and {ahead - 1} waiting. "
+                "Try again shortly, or allow a longer queue."
+            )
+        return ahead
+
+    def submit(self, task: Task) -> Job:
+        job = Job(task)
+        with self._changed:
+            if ahead := self.check_room():
+                job.first_ahead = job.last_ahead = ahead
                 job.send([Progress(stage="queue", done=0, total=ahead)])
-            self._jobs.append(job)
+            self._waiting.append(job)
             self._changed.notify()
         return job
 
     def cancel(self, job: Job) -> None:
+        job.cancelled = True
+        job.send([None])
+        if os.getpid() != self._process:  # the lock may have been held at the fork
+            return
         with self._changed:
-            job.cancelled = True
-            job.send([None])
-            if job is self._running:
+            if job in self._in_flight and all(other.cancelled for other in self._in_flight):
                 self._runner.interrupt()
 
     def close(self) -> None:
@@ -83,75 +108,112 @@ class Scheduler:
                 self._stopped.wait()
 
     def _serve(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._jobs or self._closed)
-                if not self._jobs:
-                    break
-                self._running = job = self._jobs[0]
-                self._runner.resume()
-            last_events = self._run(job)
-            with self._changed:
-                self._jobs.popleft()
-                self._running = None
-            job.send(last_events)  # only now, so that the caller's next request finds no queue
-        self._runner.close()
-        self._stopped.set()
-
-    def _run(self, job: Job) -> list[Event] | list[GemkilnError]:
-        generation, table = job.generation, PageTable(self._pool, self._window)
         try:
-            while not (job.cancelled or self._closed):
-                segment = generation.next_segment(table, self._chunk_tokens)
-                job.send(generation.announce(segment))
-                samples = self._runner.run([segment])
-                if isinstance(segment, Chunk):
-                    events = generation.finish_chunk(segment)
-                else:
-                    events = generation.finish_pass(samples[0])
-                if generation.finished:
-                    return events
-                job.send(events)
-        except GemkilnError as error:
-            return [error]
-        except Exception as error:  # the thread must outlive any one request
-            if not self._closed:
-                failure = GemkilnError(
+            while self._admit():
+                self._step()
+        finally:
+            with self._changed:
+                self._closed = True
+                for job in [*self._running, *self._waiting]:
+                    job.send([GemkilnError(CLOSED)])
+            self._runner.close()
+            self._stopped.set()
+
+    def _admit(self) -> bool:
+        """Waits for work, and fills the free slots. Returns false once closed."""
+        for job in [job for job in self._running if job.cancelled]:
+            self._end(job, ())
+        with self._changed:
+            self._changed.wait_for(lambda: self._running or self._waiting or self._closed)
+            self._waiting = deque(job for job in self._waiting if not job.cancelled)
+            while self._waiting and len(self._running) < self._plan.slots:
+                self._running.append(self._waiting.popleft())
+            for ahead, job in enumerate(self._waiting, 1):
+                if ahead < job.last_ahead:
+                    job.last_ahead, total = ahead, job.first_ahead
+                    job.send([Progress(stage="queue", done=total - ahead, total=total)])
+            return not self._closed
+
+    def _step(self) -> None:
+        for job in [job for job in self._running if job not in self._tables]:
+            with self._failing(job):
+                match = self._prefixes.match(job.task.keys)
+                self._tables[job] = match.table
+                job.send(job.task.begin(match.cached, match.common))
+                self._pin(job)
+        lengths = share_out([job.task for job in self._running], self._plan.chunk_tokens)
+        batch: dict[Job, Segment] = {}
+        for job in list(self._running):
+            with self._failing(job):
+                task, table = job.task, self._tables[job]
+                if task in lengths:
+                    batch[job] = task.next_chunk(table, lengths[task])
+                    job.send(task.announce(batch[job]))
+                elif not task.pending:
+                    batch[job] = task.next_pass(table)
+        self._run(batch)
+
+    def _run(self, batch: dict[Job, Segment]) -> None:
+        with self._changed:
+            self._runner.resume()
+            self._in_flight = list(batch)
+            if self._closed or all(job.cancelled for job in batch):
+                return
+        try:
+            outcomes = self._runner.run(list(batch.values()))
+        except Exception as error:
+            # Running a segment again does no harm, and alone each shows whose fault this was.
+            for job, segment in batch.items():
+                if len(batch) > 1:
+                    self._run({job: segment})
+                elif not (job.cancelled or self._closed):
+                    self._fail(job, error)
+            return
+        finally:
+            self._in_flight = ()
+        for (job, segment), outcome in zip(batch.items(), outcomes, strict=True):
+            with self._failing(job):
+                self._finish(job, segment, outcome)
+
+    def _finish(self, job: Job, segment: Segment, outcome: Outcome) -> None:
+        if isinstance(segment, Chunk):
+            job.send(job.task.finish_chunk(segment))
+            self._pin(job)
+            return
+        events = job.task.finish_pass(outcome)
+        if job.task.finished:
+            self._end(job, events)
+        else:
+            job.send(events)
+
+    def _pin(self, job: Job) -> None:
+        if length := job.task.pin:
+            self._prefixes.remember(job.task.keys[:length], self._tables[job])
+
+    @contextmanager
+    def _failing(self, job: Job) -> Iterator[None]:
+        """The thread must outlive any one request."""
+        try:
+            yield
+        except Exception as error:
+            self._fail(job, error)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if not isinstance(error, GemkilnError):
+            cause, error = (
+                error,
+                GemkilnError(
                     f"The model could not be run: {error}. "
                     "If memory is short, use a shorter prompt or a lower image_tokens."
-                )
-                failure.__cause__ = error
-                return [failure]
-        finally:
+                ),
+            )
+            error.__cause__ = cause
+        self._prefixes.forget(job.task.keys)
+        self._end(job, [error])
+
+    def _end(self, job: Job, last_events: Iterable[object]) -> None:
+        if table := self._tables.pop(job, None):
             table.release()
-        return [GemkilnError(CLOSED)]
-
-
-class Stream(Iterator[Event]):
-    """A request's events. Any thread may close it, which ends its work and its iteration."""
-
-    def __init__(self, scheduler: Scheduler, job: Job, owner: object) -> None:
-        self._scheduler = scheduler
-        self._job = job
-        self._owner = owner  # kept from being collected, and so closed, while this is in use
-
-    def __next__(self) -> Event:
-        try:
-            event = None if self._job.cancelled else self._job.events.get()
-            if event is None or self._job.cancelled:
-                raise StopIteration
-            if isinstance(event, GemkilnError):
-                raise event
-        except BaseException:  # Ctrl-C too
-            self.close()
-            raise
-        if isinstance(event, Reply):
-            self.close()
-        return event
-
-    def close(self) -> None:
-        if not self._job.cancelled:
-            self._scheduler.cancel(self._job)
-
-    def __del__(self) -> None:
-        self.close()
+        with self._changed:
+            self._running.remove(job)
+        job.send([*last_events, None])  # only now, so that the caller's next request finds no queue

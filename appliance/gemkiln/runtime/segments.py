@@ -30,14 +30,22 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Labels:
+    """Asks for these tokens' logits, and nothing else of the head."""
+
+    ids: list[int]
+
+
+@dataclass(frozen=True)
 class CanvasPass:
-    """One denoising pass, which reads the cache and writes nothing."""
+    """One denoising pass, which reads the cache and writes nothing. The head runs on `chosen`."""
 
     table: PageTable
     start: int
     ids: NDArray[np.int32]
     soft_embedding: NDArray[np.float32] | None
-    sampling: Sampling
+    chosen: NDArray[np.intp]
+    wanted: Sampling | Labels
 
 
 @dataclass(frozen=True)
@@ -57,3 +65,5 @@ class Samples:
 
 
 Segment = Chunk | CanvasPass
+# What Sampling, Labels and a Chunk give.
+Outcome = Samples | NDArray[np.float64] | None

@@ -24,6 +24,7 @@ from gemkiln.errors import GemkilnError
 onnxruntime.disable_telemetry_events()
 
 Session = Any
+RUNTIME_VERSION: str = onnxruntime.__version__
 LIBRARY = "libgemkiln_ops.so"
 FATAL_ONLY = 4
 
@@ -66,8 +67,12 @@ def run_options() -> Any:
     return options
 
 
-def create_session(graph: Path | bytes, *, threads: int, kernels: bool = True) -> Session:
-    """Without `kernels`, our operators run as their standard-ONNX bodies."""
+def create_session(
+    graph: Path | bytes, *, threads: int, kernels: bool = True, folder: Path | None = None
+) -> Session:
+    """Without `kernels`, our operators run as their standard-ONNX bodies. `folder` has the weights
+    of a graph that is given as bytes.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = FATAL_ONLY  # failures reach us as exceptions
@@ -78,6 +83,10 @@ def create_session(graph: Path | bytes, *, threads: int, kernels: bool = True) -
     options.enable_mem_pattern = False
     # Each graph has its own pool; an idle one must not spin beside the one that runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if folder:
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(folder)
+        )
     if kernels:
         instruction_set()
         options.register_custom_ops_library(library_path())
@@ -86,9 +95,13 @@ def create_session(graph: Path | bytes, *, threads: int, kernels: bool = True) -
     )
 
 
-def open_graph(path: Path, signature: Signature, threads: int) -> Session:
+def open_graph(path: Path, signature: Signature, threads: int, *, retyped: bool = False) -> Session:
+    """A `retyped` graph has its ports declared anew from the signature, as for an 8-bit cache."""
     try:
-        session = create_session(path, threads=threads)
+        if retyped:
+            session = create_session(_retyped(path, signature), threads=threads, folder=path.parent)
+        else:
+            session = create_session(path, threads=threads)
     except GemkilnError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -99,6 +112,17 @@ def open_graph(path: Path, signature: Signature, threads: int) -> Session:
     _check_ports(path, signature.inputs, session.get_inputs())
     _check_ports(path, signature.outputs, session.get_outputs())
     return session
+
+
+def _retyped(path: Path, signature: Signature) -> bytes:
+    import onnx  # slow, and needed for nothing else here
+
+    model = onnx.load_model(path, load_external_data=False)
+    due = {port.name: port for port in (*signature.inputs, *signature.outputs)}
+    for declared in (*model.graph.input, *model.graph.output):
+        if port := due.get(declared.name):
+            declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(port.element, port.shape))
+    return bytes(model.SerializeToString())
 
 
 def _check_ports(path: Path, due: tuple[Port, ...], declared: list[Any]) -> None:

@@ -23,7 +23,8 @@ def build_backbone(
     file: WeightFile,
     embedding: ir.ExternalTensor,
 ) -> bytes:
-    b = ModelBuilder("backbone", contract.backbone(text, precision))
+    cache = contract.cache_element(precision)
+    b = ModelBuilder("backbone", contract.backbone(text, cache))
     c = Components(b, inventory, file, precision, text.width, text.epsilon)
     row_kinds = b.op("Unsqueeze", b.inputs["row_kinds"], [1])
     coordinates = b.op("Unsqueeze", b.inputs["positions"], [1])
@@ -32,7 +33,7 @@ def build_backbone(
     routes: list[ir.Value] = []
     for index, attention in enumerate(text.layers):
         layer = f"{DECODER}.layers.{index}"
-        context = [port.name for port in contract.cache_ports(index, attention, precision)]
+        context = [port.name for port in contract.cache_ports(index, attention, cache)]
         context += [contract.page_table(attention.kind), "positions", "sequences", "writes"]
         context += [contract.visible(attention.kind)]
         attended, updated = c.attention(

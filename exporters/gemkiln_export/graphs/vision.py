@@ -78,7 +78,7 @@ def _everything_visible(b: Builder, vision: VisionModel, precision: Precision) -
                 np.zeros((0, *map(int, port.shape[1:])), ir.DataType(port.element).numpy())
             ),
         )
-        for port in contract.cache_ports(0, vision.attention, precision)
+        for port in contract.cache_ports(0, vision.attention, contract.cache_element(precision))
     ]
     count = b.op("Shape", b.inputs["pixels"], end=1)
     zeros = b.op("Expand", np.int32(0), count)

@@ -1,12 +1,13 @@
 """Feeds a run's canvases to transformers, which conditions each step on its own previous one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from transformers import Gemma4ImageProcessorPil
 
 from gemkiln.recording import Recording
@@ -51,7 +52,11 @@ def replay(
     keep_states = model.lm_head.register_forward_pre_hook(
         lambda _head, inputs: hidden.append(inputs[0][0].numpy())
     )
-    inputs, encoded, cache = _prompt_inputs(model.config, run), 0, None
+    inputs, encoded, cache = (
+        prompt_inputs(model.config, run.prompt_ids, run.images, run.image_tokens),
+        0,
+        None,
+    )
     with torch.no_grad(), keep_states:
         for index, (step, states) in enumerate(zip(run.steps, run.passes, strict=True)):
             on_step(index, len(run.steps))
@@ -85,16 +90,18 @@ def _first_steps(run: Recording) -> NDArray[np.bool_]:
     return np.array([step.step == 1 for step in run.steps for _ in step.canvas])
 
 
-def _prompt_inputs(config: Any, run: Recording) -> dict[str, Any]:
-    ids = torch.tensor([run.prompt_ids])
-    if not run.images:
+def prompt_inputs(
+    config: Any, prompt_ids: Sequence[int], images: Sequence[Image.Image], image_tokens: int
+) -> dict[str, Any]:
+    ids = torch.tensor([prompt_ids])
+    if not images:
         return {"input_ids": ids}
     processor = Gemma4ImageProcessorPil(
         patch_size=config.vision_config.patch_size,
         pooling_kernel_size=config.vision_config.pooling_kernel_size,
-        max_soft_tokens=run.image_tokens,
+        max_soft_tokens=image_tokens,
     )
-    pictures = processor(list(run.images), return_tensors="pt")
+    pictures = processor(list(images), return_tensors="pt")
     return {
         "input_ids": ids,
         "mm_token_type_ids": (ids == config.image_token_id).long(),

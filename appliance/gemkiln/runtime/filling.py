@@ -1,0 +1,40 @@
+"""Denoises the gaps of one canvas together, around its pinned tokens."""
+
+from collections.abc import Callable, Sequence
+
+from gemkiln.events import Filling, Step
+from gemkiln.prompt.gaps import GappedCanvas
+from gemkiln.runtime.canvas import Canvas
+from gemkiln.runtime.pages import PageTable
+from gemkiln.runtime.segments import CanvasPass, Outcome, Samples
+from gemkiln.runtime.task import Request, Task
+
+
+class Fill(Task):
+    def __init__(
+        self, request: Request, text: GappedCanvas, decode: Callable[[Sequence[int]], str]
+    ) -> None:
+        super().__init__(request)
+        self._text = text
+        self._decode = decode
+        self._canvas = Canvas(0, len(self._ids), self._model, self._options, given=text.tokens)
+        self._steps: list[Step] = []
+
+    def next_pass(self, table: PageTable) -> CanvasPass:
+        return self._canvas.next_pass(table)
+
+    def finish_pass(self, outcome: Outcome) -> list[Filling]:
+        assert isinstance(outcome, Samples)
+        self._steps.append(self._canvas.advance(outcome))
+        if self._canvas.outcome is None:
+            return []
+        self._canvases.append(self._canvas.outcome)
+        self.finished = True
+        written = [self._canvas.draft[span] for span in self._text.gaps]
+        text, gaps = self._text.completed([self._decode(tokens) for tokens in written])
+        stats = self._stats(sum(map(len, written)), self._seconds())
+        return [
+            Filling(
+                text=text, gaps=gaps, prompt_ids=self._prompt.ids, steps=self._steps, stats=stats
+            )
+        ]
