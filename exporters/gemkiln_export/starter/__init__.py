@@ -1,0 +1,1 @@
+"""Trains the starter model and its drafter. Needs torch."""
