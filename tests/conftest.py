@@ -34,3 +34,10 @@ def bundles(checkpoints, tmp_path_factory):
         return folder
 
     return bundle
+
+
+@pytest.fixture
+def own_home(tmp_path_factory, monkeypatch):
+    """An empty data folder, for a test that stores a model or depends on the last one used."""
+    monkeypatch.setenv("GEMKILN_HOME", str(home := tmp_path_factory.mktemp("home")))
+    return home

@@ -9,6 +9,7 @@ from gemkiln import Appliance
 from tests.support.small_models import picture
 from tests.support.tools import GEMKILN, run
 
+pytestmark = pytest.mark.usefixtures("own_home")
 SHORT = ["--max-tokens", "40", "--max-steps", "2", "--seed", "5"]
 OPTIONS = {"max_tokens": 40, "max_steps": 2, "seed": 5}
 
@@ -63,14 +64,6 @@ def test_a_conversation_keeps_its_history_and_survives_mistakes(bundles, tmp_pat
         history += [{"role": "assistant", "content": appliance.chat(history, **OPTIONS).text}]
     second = reply(bundles(), [*history, {"role": "user", "content": "Two"}])
     assert chat.stdout.endswith(f"> {second}\n> > {reply(bundles(), 'Three')}\n> ")
-
-
-def test_with_no_model_an_untrained_one_answers_and_says_so(tmp_path):
-    chat = run(
-        *GEMKILN, "chat", "-p", "Hi", *SHORT, env=os.environ | {"GEMKILN_HOME": str(tmp_path)}
-    )
-    assert "untrained" in chat.stderr
-    assert f"-o '{tmp_path}/models/diffusiongemma'" in chat.stderr
 
 
 def test_bench_reports_what_it_ran(bundles):

@@ -1,13 +1,18 @@
 """What some tests need from outside the Python environment."""
 
+import io
 import lzma
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from gemkiln.cli.main import execute
 
 ROOT = Path(__file__).resolve().parents[2]
 GEMKILN = [sys.executable, "-m", "gemkiln"]
@@ -48,3 +53,17 @@ def run(*command, expect=0, **options):
     assert done.returncode == expect, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def in_process(*arguments, expect=0, stdin=""):
+    """As `run(*GEMKILN, ...)`, without the seconds that a new Python takes to import things."""
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err):
+        patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        patch.setattr("gemkiln.cli.inputs.select", SimpleNamespace(select=lambda *files: files))
+        try:
+            execute([str(word) for word in arguments])
+        except SystemExit as stop:
+            status = stop.code
+    assert status == expect, out.getvalue() + err.getvalue()
+    return SimpleNamespace(stdout=out.getvalue(), stderr=err.getvalue())

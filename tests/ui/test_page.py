@@ -143,16 +143,17 @@ def test_a_bad_picture_is_named_and_the_message_is_kept(page, bundles, tmp_path)
         expect(chat.log.locator(".typed")).to_have_count(0)
 
 
-def test_serve_without_a_model_says_so_and_a_key_guards_it(page):
+def test_serve_without_a_model_says_so_and_a_key_guards_it(page, own_home):
     with serving("--api-key", "sesame") as address:
         assert page.request.get(f"{address}/config").status == 401
         for password, status in (("wrong", 400), ("sesame", 200)):
             form = {"username": "me", "password": password}
             assert page.request.post(f"{address}/login", form=form).status == status
         chat = Chat(page, address)
-        expect(page.locator("#notice").first).to_contain_text("untrained")
+        expect(page.locator("#notice").first).to_contain_text("a toy model")
         chat.send("Hello")
-        chat.wait_for_status("step|tokens/s")
+        chat.wait_for_status("tokens/s")
+        expect(chat.log).to_contain_text("a small test model")
 
 
 def test_uploads_are_private_and_go_with_the_server(page, bundles, tmp_path):

@@ -34,7 +34,10 @@ def build_page(appliance: Appliance, notice: str) -> gr.Blocks:
             return
         try:
             events = appliance.stream(
-                conversation.messages(exchange), image_tokens=image_tokens, thinking=thinking
+                conversation.messages(exchange),
+                image_tokens=image_tokens,
+                thinking=thinking,
+                truncate=True,
             )
             if conversation.is_answering(exchange):  # Enter was pressed twice
                 events.close()

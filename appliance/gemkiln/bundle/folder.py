@@ -7,7 +7,8 @@ from gemkiln.bundle.integrity import check_files
 from gemkiln.bundle.manifest import MODEL_FILE, Manifest, read_manifest
 from gemkiln.bundle.model import Model
 from gemkiln.errors import BundleError
-from gemkiln.home import find_model
+from gemkiln.starter import starter_bundle
+from gemkiln.store import STARTER, find_model
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Bundle:
 
 def open_bundle(model: str | Path, *, trust_stamps: bool = True) -> Bundle:
     try:
-        folder = find_model(model)
+        folder = starter_bundle() if model == STARTER else find_model(model)
         manifest = read_manifest(folder)
         check_files(folder, manifest, trust_stamps=trust_stamps)
         description = Model.model_validate_json((folder / MODEL_FILE).read_bytes())

@@ -15,12 +15,14 @@ import typer
 from filelock import FileLock, Timeout
 
 from gemkiln.appliance import Appliance
-from gemkiln.cli.console import progress_bar, say
-from gemkiln.cli.models import DeviceOption, ModelArgument, ThreadsOption, choose_model
+from gemkiln.cli.choice import DeviceOption, ModelArgument, ThreadsOption, choose_model
+from gemkiln.cli.console import JsonOption, progress_bar, say
 from gemkiln.errors import GemkilnError
 from gemkiln.events import Reply, Step
 from gemkiln.home import home
 from gemkiln.runtime.sessions import default_threads, instruction_set
+
+WARM_UP_TOKENS = 512
 
 
 def bench(
@@ -37,7 +39,7 @@ def bench(
     steps: Annotated[int, typer.Option(min=1, help="Denoising steps to time.")] = 8,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Time the prefill and the denoising of one canvas."""
     if synthetic and model is not None:
@@ -46,7 +48,7 @@ def bench(
         with _synthetic_bundle() as bundle:
             figures = measure(bundle, device, threads, prompt_tokens, steps)
     else:
-        figures = measure(choose_model(model)[0], device, threads, prompt_tokens, steps)
+        figures = measure(choose_model(model), device, threads, prompt_tokens, steps)
     if as_json:
         print(json.dumps(figures, indent=1))
         return
@@ -60,15 +62,18 @@ def measure(
     started = time.perf_counter()
     with Appliance(bundle, device, threads=threads) as appliance:
         load_seconds = time.perf_counter() - started
-        # A digit is one token in every tokenizer that these models use.
-        prompt = "".join(map(str, np.random.default_rng(0).integers(10, size=prompt_tokens)))
+        # A digit is one token in every tokenizer that these models use. The first differs, or
+        # the warm-up would leave the prompt in the cache.
+        digits = "".join(map(str, np.random.default_rng(0).integers(10, size=prompt_tokens - 1)))
         options: dict[str, Any] = {"seed": 0, "max_tokens": 1, "confidence_threshold": 0}
         say("Warming up")
-        appliance.chat(prompt, max_steps=2, **options)
+        appliance.chat(f"0{digits}"[:WARM_UP_TOKENS], max_steps=2, **options)
         say("Measuring")
-        *events, reply = appliance.stream(prompt, max_steps=steps, **options)
+        *events, reply = appliance.stream(f"1{digits}", max_steps=steps, **options)
     assert isinstance(reply, Reply)
     stats = reply.stats
+    encoded = stats.prompt_tokens - stats.cached_tokens
+    denoising = stats.seconds - stats.queue_seconds - stats.prefill_seconds
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "model": appliance.name,
@@ -76,10 +81,10 @@ def measure(
         "threads": threads or default_threads(),
         "load_seconds": round(load_seconds, 2),
         "prompt_tokens": stats.prompt_tokens,
-        "prefill_tokens_per_second": round(stats.prompt_tokens / stats.prefill_seconds, 1),
+        "prefill_tokens_per_second": round(encoded / stats.prefill_seconds, 1),
         "canvas_length": next(len(event.canvas) for event in events if isinstance(event, Step)),
         "steps": stats.steps,
-        "step_seconds": round((stats.seconds - stats.prefill_seconds) / stats.steps, 6),
+        "step_seconds": round(denoising / stats.steps, 6),
         "peak_memory_gb": round(peak * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
     }
 

@@ -1,24 +1,34 @@
 """`gemkiln chat`"""
 
 import re
-import select
 import shlex
-import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from gemkiln.appliance import Appliance
-from gemkiln.cli.console import say
-from gemkiln.cli.models import (
+from gemkiln.cli.choice import (
+    CacheBitsOption,
     ContextOption,
     DeviceOption,
+    MemoryOption,
     ModelArgument,
     ThreadsOption,
-    choose_model,
+    open_model,
+)
+from gemkiln.cli.console import say
+from gemkiln.cli.inputs import (
+    CanvasLengthOption,
+    ImageOption,
+    ImageTokensOption,
+    MaxStepsOption,
+    MaxTokensOption,
+    SeedOption,
+    ThinkingOption,
+    pictures_of,
+    with_piped,
 )
 from gemkiln.cli.printer import ReplyPrinter
 from gemkiln.errors import GemkilnError, RequestError
@@ -27,7 +37,6 @@ from gemkiln.home import user_path
 from gemkiln.options import read_options
 from gemkiln.prompt.image_files import load_image
 
-PIPE_PATIENCE_SECONDS = 3
 HELP = "/image FILE attaches a picture, /new starts over, /exit leaves. Ctrl-C stops a reply."
 
 
@@ -36,17 +45,21 @@ def chat(
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", help="Answer this and exit.")
     ] = None,
-    image: Annotated[
-        list[Path] | None, typer.Option(help="A picture for the first message; repeatable.")
-    ] = None,
+    image: ImageOption = None,
     device: DeviceOption = "auto",
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    thinking: Annotated[bool, typer.Option("--thinking", help="Think before answering.")] = False,
-    image_tokens: Annotated[int, typer.Option(help="70, 140, 280, 560 or 1120 a picture.")] = 280,
-    max_tokens: Annotated[int | None, typer.Option(help="Most tokens of a reply.")] = None,
-    max_steps: Annotated[int | None, typer.Option(help="Most denoising steps a canvas.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes replies repeatable.")] = None,
+    thinking: ThinkingOption = False,
+    image_tokens: ImageTokensOption = 280,
+    max_tokens: MaxTokensOption = None,
+    max_steps: MaxStepsOption = None,
+    canvas_length: CanvasLengthOption = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Drop the oldest turns when the context is full.")
+    ] = False,
+    seed: SeedOption = None,
     context: ContextOption = None,
+    cache_bits: CacheBitsOption = None,
+    memory_gb: MemoryOption = None,
     threads: ThreadsOption = None,
 ) -> None:
     """Chat in the terminal. Piped input is answered as one message, followed by any -p."""
@@ -55,34 +68,22 @@ def chat(
         "image_tokens": image_tokens,
         "max_tokens": max_tokens,
         "max_steps": max_steps,
+        "canvas_length": canvas_length,
+        "truncate": truncate,
         "seed": seed,
     }
     read_options(options)  # mistakes show before the model loads
-    pictures = [load_image(path, 1) for path in image or ()]
-    if not sys.stdin.isatty():
-        prompt = "\n\n".join(filter(None, [_piped_text(wait=prompt is None), prompt]))
+    pictures = pictures_of(image)
+    prompt = with_piped(prompt, wait=prompt is None)
     if prompt is not None and not (prompt.strip() or pictures):
         raise RequestError("The message is empty. Give one with -p, or run this in a terminal.")
-    with Appliance(choose_model(model)[0], device, context=context, threads=threads) as appliance:
+    settings = {"context": context, "cache_bits": cache_bits, "memory_gb": memory_gb}
+    with open_model(model, device, slots=1, threads=threads, **settings) as appliance:
         session = Session(appliance, system, options, pictures)
         if prompt is None:
             session.converse()
         else:
             session.ask(prompt)
-
-
-def _piped_text(*, wait: bool) -> str:
-    # A script may leave standard input open without meaning to send anything.
-    if not (wait or select.select([sys.stdin], [], [], PIPE_PATIENCE_SECONDS)[0]):
-        say(f"Nothing came on standard input in {PIPE_PATIENCE_SECONDS} s; going on without it.")
-        return ""
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RequestError(
-            f"Standard input is not UTF-8 text at byte {error.start + 1}. "
-            "Convert it, or use --image for a picture."
-        ) from None
 
 
 def _typed_path(typed: str) -> str:

@@ -1,6 +1,7 @@
 """The command line's entry point. Each command has a file, and imports what is slow inside it."""
 
 import io
+import logging
 import signal
 import sys
 from importlib.metadata import version
@@ -8,18 +9,24 @@ from typing import Annotated
 
 import typer
 
+from gemkiln.cli.batch import batch
 from gemkiln.cli.bench import bench
 from gemkiln.cli.chat import chat
-from gemkiln.cli.console import say
+from gemkiln.cli.console import Notices, say
+from gemkiln.cli.doctor import doctor
 from gemkiln.cli.export import export
+from gemkiln.cli.fill import fill
+from gemkiln.cli.pull import pull
+from gemkiln.cli.read import read
 from gemkiln.cli.serve import serve
+from gemkiln.cli.store import models, rm
 from gemkiln.cli.verify import verify
 from gemkiln.errors import GemkilnError
 
 OWN_FLAGS = ("--help", "--version")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, export, verify, bench):
+for command in (serve, chat, batch, read, fill, pull, models, rm, export, verify, bench, doctor):
     app.command()(command)
 
 
@@ -40,7 +47,11 @@ def main() -> None:
             signal.signal(number, lambda received, _frame: sys.exit(128 + received))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    arguments = sys.argv[1:]
+    execute(sys.argv[1:])
+
+
+def execute(arguments: list[str]) -> None:
+    logging.getLogger("gemkiln").handlers = [Notices()]
     if not arguments or (arguments[0].startswith("-") and arguments[0] not in OWN_FLAGS):
         arguments.insert(0, "serve")
     try:

@@ -3,16 +3,22 @@
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
-from gemkiln.appliance import Appliance
-from gemkiln.cli.console import say
-from gemkiln.cli.models import (
+from gemkiln import starter
+from gemkiln.appliance import DEFAULT_QUEUE
+from gemkiln.cli.choice import (
+    CacheBitsOption,
     ContextOption,
     DeviceOption,
+    MemoryOption,
     ModelArgument,
+    SlotsOption,
     ThreadsOption,
-    choose_model,
+    open_model,
 )
+from gemkiln.cli.console import say
+from gemkiln.store import STARTER
 
 
 def serve(
@@ -22,15 +28,30 @@ def serve(
     device: DeviceOption = "auto",
     context: ContextOption = None,
     api_key: Annotated[str | None, typer.Option(help="The page's password.")] = None,
+    slots: SlotsOption = None,
+    max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait.")] = DEFAULT_QUEUE,
+    cache_bits: CacheBitsOption = None,
+    memory_gb: MemoryOption = None,
     threads: ThreadsOption = None,
 ) -> None:
     """Serve the chat page."""
     from gemkiln_ui import server
 
-    # The port comes first, so that a clash does not wait for the model to load.
-    with server.listen(host, port, api_key) as listener, server.private_uploads():
-        bundle, notice = choose_model(model)
-        with Appliance(bundle, device, context=context, threads=threads) as appliance:
-            site = server.build_site(appliance, notice, api_key)
-            say(f"Serving {appliance.name} at {server.address(listener)} (Ctrl-C stops it)")
-            server.run(site, listener)
+    settings = {
+        "context": context,
+        "slots": slots,
+        "cache_bits": cache_bits,
+        "memory_gb": memory_gb,
+    }
+    with (
+        # The port comes first, so that a clash does not wait for the model to load.
+        server.listen(host, port, api_key) as listener,
+        server.private_uploads(),
+        open_model(model, device, max_queue=max_queue, threads=threads, **settings) as appliance,
+    ):
+        notice = starter.NOTICE if appliance.name == STARTER else ""
+        site = server.build_site(appliance, notice, api_key)
+        room = f"A context of {appliance.context:,} tokens for {appliance.slots} at once"
+        say(f"{room}, in up to {decimal(appliance.planned_memory)} of memory.", "dim")
+        say(f"Serving {appliance.name} at {server.address(listener)} (Ctrl-C stops it)")
+        server.run(site, listener)

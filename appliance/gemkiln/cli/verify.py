@@ -11,9 +11,9 @@ from PIL import Image
 
 from gemkiln.bundle.folder import Bundle, open_bundle
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
-from gemkiln.cli.console import progress_bar, say
+from gemkiln.cli.console import JsonOption, progress_bar, say
+from gemkiln.cli.inputs import ImageOption, pictures_of
 from gemkiln.errors import GemkilnError
-from gemkiln.prompt.image_files import load_image
 from gemkiln.recording import Recorder, Recording
 
 PROMPT = "Describe this picture in detail, and then write a long story about it."
@@ -27,7 +27,7 @@ def verify(
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", help="Default: a question on a test picture.")
     ] = None,
-    image: Annotated[list[Path] | None, typer.Option(help="A picture; repeatable.")] = None,
+    image: ImageOption = None,
     canvases: Annotated[int, typer.Option(min=1, help="Most canvases to replay.")] = 2,
     steps: Annotated[int, typer.Option(min=1, help="Most steps of each canvas.")] = 3,
     seed: int = 0,
@@ -37,21 +37,22 @@ def verify(
             "--own-routes", help="At q4 and q8, let the replays choose their own experts. Noisier."
         ),
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    template: Annotated[Path | None, typer.Option(help="The one named at export, if any.")] = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Replay a run through transformers in fp32, and report the error."""
     if find_spec("torch") is None:
         raise GemkilnError(
             "verify needs PyTorch. Install gemkiln's `reference` extra, or run `pip install torch`."
         )
-    pictures = [load_image(path, 1) for path in image or ()]
+    pictures = pictures_of(image)
     if prompt is None and not pictures:
         pictures = [_test_picture()]
     say("Checking the bundle's checksums")
     bundle = open_bundle(model, trust_stamps=False)
-    checkpoint = _matching_checkpoint(bundle, against)
+    checkpoint = _matching_checkpoint(bundle, against, template)
     say("Running the bundle")
-    with Recorder(bundle.folder) as recorder:
+    with Recorder(bundle.folder, slots=1) as recorder:
         max_tokens = canvases * bundle.model.denoising.canvas_length
         run = recorder.record(
             prompt or PROMPT,
@@ -77,12 +78,12 @@ def _test_picture() -> Image.Image:
     return Image.merge("RGB", (fractal, gradient, Image.radial_gradient("L"))).resize((320, 240))
 
 
-def _matching_checkpoint(bundle: Bundle, source: str) -> Path:
+def _matching_checkpoint(bundle: Bundle, source: str, template: Path | None) -> Path:
     from gemkiln_export.checkpoint.folder import read_checkpoint
     from gemkiln_export.checkpoint.locate import locate
 
     folder, origin = locate(source)
-    checkpoint = read_checkpoint(folder, origin)
+    checkpoint = read_checkpoint(folder, origin, template=template)
     for part in ("text", "vision"):
         ours, theirs = getattr(bundle.model, part), getattr(checkpoint.model, part)
         if differing := [name for name, value in ours if value != getattr(theirs, name)]:
@@ -96,7 +97,10 @@ def _matching_checkpoint(bundle: Bundle, source: str) -> Path:
         (TEMPLATE_FILE, checkpoint.template.encode()),
     ):
         if (bundle.folder / name).read_bytes() != content:
-            raise GemkilnError(f"{source} has another {name} than the bundle. Export it again.")
+            raise GemkilnError(
+                f"{source} has another {name} than the bundle. Export it again, "
+                "or name the --template that it was exported with."
+            )
     return folder
 
 

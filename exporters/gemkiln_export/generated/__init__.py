@@ -1,1 +1,1 @@
-"""Models with generated weights, for measuring and for a first look."""
+"""Models with generated weights, for measuring and for sizing a bundle."""

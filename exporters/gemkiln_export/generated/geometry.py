@@ -1,4 +1,4 @@
-"""The geometries that weights are generated for."""
+"""The published geometry, for generated weights."""
 
 from gemkiln.bundle.model import (
     Attention,
@@ -10,10 +10,10 @@ from gemkiln.bundle.model import (
     Tokens,
     VisionModel,
 )
-from gemkiln_export.generated.tokenizer import MARKER_IDS
+from gemkiln_export.generated.tokenizer import END_IDS, MARKER_IDS
 
 TOKENS = Tokens(
-    end=(MARKER_IDS["<eos>"], MARKER_IDS["<turn|>"]),
+    end=END_IDS,
     image=MARKER_IDS["<|image|>"],
     image_start=MARKER_IDS["<|image>"],
     image_end=MARKER_IDS["<image|>"],
@@ -68,23 +68,6 @@ FULL_SIZE = Model(
         bidirectional_images=True,
     ),
     vision=_vision(width=1152, mlp_width=4304, layers=27, heads=16),
-    tokens=TOKENS,
-    denoising=Denoising(),
-)
-
-TINY = Model(
-    text=FULL_SIZE.text.model_copy(
-        update={
-            "vocabulary": 384,
-            "width": 64,
-            "mlp_width": 64,
-            "experts": 8,
-            "experts_per_token": 2,
-            "expert_width": 64,
-            "layers": (_attention("sliding", 2, 1, 32), _attention("global", 2, 1, 64)),
-        }
-    ),
-    vision=_vision(width=64, mlp_width=64, layers=1, heads=2),
     tokens=TOKENS,
     denoising=Denoising(),
 )

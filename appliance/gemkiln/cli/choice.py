@@ -1,0 +1,49 @@
+"""The arguments that choose a model, and opening the one that they choose."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gemkiln import starter
+from gemkiln.appliance import Appliance
+from gemkiln.cli.console import say
+from gemkiln.store import STARTER, default_model, find_model, remember
+
+ModelArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[MODEL]",
+        help="A bundle folder, a name in the model store, or starter. Default: the last one used.",
+        show_default=False,
+    ),
+]
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+ContextOption = Annotated[
+    int | None, typer.Option(min=1, help="Most tokens of prompt plus reply. Default: what fits.")
+]
+SlotsOption = Annotated[
+    int | None, typer.Option(min=1, help="Requests that run at once. Default: up to 4, as fit.")
+]
+CacheBitsOption = Annotated[
+    int | None, typer.Option(help="8 halves the cache or better, for a little accuracy.")
+]
+MemoryOption = Annotated[
+    float | None, typer.Option(help="Memory to plan with. Default: what is available.")
+]
+ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Default: one for each core.")]
+
+
+def choose_model(model: str | None) -> str | Path:
+    chosen = default_model() if model is None else model
+    if chosen == STARTER:
+        say(starter.NOTICE, "yellow")
+    return chosen
+
+
+def open_model(model: str | None, device: str, **settings: Any) -> Appliance:
+    """A model that was named, and loads, is the default from then on."""
+    appliance = Appliance(choose_model(model), device, **settings)
+    if model is not None:
+        remember(STARTER if model == STARTER else find_model(model).absolute())
+    return appliance

@@ -1,0 +1,58 @@
+"""`gemkiln fill`"""
+
+import json
+from typing import Annotated
+
+import typer
+
+from gemkiln.cli.choice import ContextOption, DeviceOption, ModelArgument, ThreadsOption, open_model
+from gemkiln.cli.console import JsonOption, printable, say
+from gemkiln.cli.inputs import (
+    ImageOption,
+    ImageTokensOption,
+    MaxStepsOption,
+    SeedOption,
+    pictures_of,
+    with_piped,
+)
+from gemkiln.options import read_options
+from gemkiln.prompt.gaps import separated
+
+
+def fill(
+    model: ModelArgument = None,
+    text: Annotated[
+        str | None, typer.Option(help="With a gap of three tokens as \\[___]. Default: piped text.")
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", "-p", help="The message that the text answers.")
+    ] = None,
+    image: ImageOption = None,
+    image_tokens: ImageTokensOption = 280,
+    max_steps: MaxStepsOption = None,
+    seed: SeedOption = None,
+    device: DeviceOption = "auto",
+    context: ContextOption = None,
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fill the gaps of a text together, and keep the rest as it is."""
+    options = {"image_tokens": image_tokens, "max_steps": max_steps, "seed": seed}
+    if text is None:
+        text = (with_piped(None, wait=True) or "").rstrip("\r\n")
+    read_options(options), separated(text)  # mistakes show before the model loads
+    pictures = pictures_of(image)
+    with open_model(model, device, context=context, slots=1, threads=threads) as appliance:
+        filling = appliance.fill(text, prompt, pictures, **options)
+    settled = filling.stats.canvases[0].settled
+    if as_json:
+        print(
+            json.dumps({"text": filling.text, "gaps": filling.gaps, "settled": settled}, indent=1)
+        )
+    else:
+        print(printable(filling.text))
+    if not settled:
+        say(
+            "The gaps did not settle and may be garbled: allow more steps, or resize them.",
+            "yellow",
+        )

@@ -1,0 +1,48 @@
+"""What commands that ask the model have in common: options, pictures and piped text."""
+
+import select
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from PIL import Image
+
+from gemkiln.cli.console import say
+from gemkiln.errors import RequestError
+from gemkiln.prompt.image_files import load_image
+
+PIPE_PATIENCE_SECONDS = 3
+
+ImageOption = Annotated[list[Path] | None, typer.Option(help="A picture; repeatable.")]
+ImageTokensOption = Annotated[int, typer.Option(help="70, 140, 280, 560 or 1120 a picture.")]
+ThinkingOption = Annotated[bool, typer.Option("--thinking", help="Think before answering.")]
+MaxTokensOption = Annotated[int | None, typer.Option(help="Most tokens of a reply.")]
+MaxStepsOption = Annotated[int | None, typer.Option(help="Most denoising steps a canvas.")]
+CanvasLengthOption = Annotated[int | None, typer.Option(help="Tokens denoised together.")]
+SeedOption = Annotated[int | None, typer.Option(help="Makes replies repeatable.")]
+
+
+def pictures_of(paths: list[Path] | None) -> list[Image.Image]:
+    return [load_image(path, number) for number, path in enumerate(paths or (), 1)]
+
+
+def with_piped(text: str | None, *, wait: bool) -> str | None:
+    """Any piped text, and then `text`. In a terminal, `text` as it is."""
+    if sys.stdin.isatty():
+        return text
+    # A script may leave standard input open without meaning to send anything.
+    if not (wait or select.select([sys.stdin], [], [], PIPE_PATIENCE_SECONDS)[0]):
+        say(f"Nothing came on standard input in {PIPE_PATIENCE_SECONDS} s; going on without it.")
+        return text or ""
+    return "\n\n".join(filter(None, [decoded(sys.stdin.buffer.read(), "Standard input"), text]))
+
+
+def decoded(content: bytes, what: str) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"{what} is not UTF-8 text at byte {error.start + 1}. "
+            "Convert it, or use --image for a picture."
+        ) from None
