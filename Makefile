@@ -12,7 +12,8 @@ run: .venv/.installed
 # ARGS goes to pytest, for instance ARGS='-m "not real_width and not install"'.
 test: lint
 	scripts/install-test-tools
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
+		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

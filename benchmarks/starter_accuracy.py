@@ -27,6 +27,8 @@ def main() -> None:
             export(str(given.checkpoint), Path(scratch, precision), precision)
             appliance = opened.enter_context(Appliance(Path(scratch, precision)))
             engines[precision] = score.in_gemkiln(appliance)
+        small = opened.enter_context(Appliance(Path(scratch, "q4"), cache_bits=8))
+        engines["q4, 8-bit cache"] = score.in_gemkiln(small)
         print(f"| Job | {' | '.join(engines)} |\n{'|---' * (len(engines) + 1)}|")
         steps = dict.fromkeys(engines, 0)
         for row in score.ROWS:

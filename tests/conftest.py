@@ -41,3 +41,8 @@ def own_home(tmp_path_factory, monkeypatch):
     """An empty data folder, for a test that stores a model or depends on the last one used."""
     monkeypatch.setenv("GEMKILN_HOME", str(home := tmp_path_factory.mktemp("home")))
     return home
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that the other worker has the rest to do meanwhile."""
+    items.sort(key=lambda item: not {"real_width", "install"} & set(item.keywords))

@@ -1,12 +1,12 @@
 """The Python API."""
 
-import codecs
 import math
 import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,10 +23,7 @@ from gemkiln.prompt.builder import PromptBuilder
 from gemkiln.prompt.gaps import Parts, read_gaps
 from gemkiln.prompt.image_files import ImageSource
 from gemkiln.prompt.messages import Messages, read_turns
-from gemkiln.prompt.overflow import fit_prompt
 from gemkiln.prompt.questions import Questions, answer_sheet, read_questions, request_for
-from gemkiln.reply.channels import ChannelSplitter
-from gemkiln.reply.writer import ReplyWriter
 from gemkiln.runtime.filling import Fill
 from gemkiln.runtime.generation import Generation
 from gemkiln.runtime.machine import measure_memory
@@ -60,7 +57,10 @@ class Appliance:
         threads: int | None = None,
     ) -> None:
         _check_device(device)
-        _check_counts(1, context=context, slots=slots, chunk_tokens=chunk_tokens, threads=threads)
+        optional = {"context": context, "slots": slots, "threads": threads}
+        _check_counts(
+            1, chunk_tokens=chunk_tokens, **{k: v for k, v in optional.items() if v is not None}
+        )
         _check_counts(0, max_queue=max_queue)
         _check_memory(cache_bits, memory_gb)
         self._bundle = bundle = open_bundle(model)
@@ -108,7 +108,7 @@ class Appliance:
         A bad request raises here, before the first event is asked for.
         """
         request = self._request(prompt, images, read_options(options))
-        return self._submit(Generation(request, partial(self._new_writer, request)))
+        return self._submit(Generation(request, self._prompts.vocabulary, self.context))
 
     def chat_many(
         self, prompts: Iterable[Messages], *, progress: bool = True, **options: Any
@@ -129,7 +129,8 @@ class Appliance:
         """Each label's probability, for all questions about a text or pictures, from one step."""
         if not isinstance(text, str):
             raise RequestError("The text to read must be a string, which may be empty.")
-        chosen, asked = read_options(options, READ_OPTIONS), read_questions(questions)
+        given = {name: value for name, value in options.items() if value is not None}
+        chosen, asked = read_options({"seed": 0} | given, READ_OPTIONS), read_questions(questions)
         sheet = answer_sheet(asked, self._prompts.vocabulary)
         request = self._request(request_for(text, asked), images, chosen)
         return result_of(self._submit(Read(request, asked, sheet)), Reading)
@@ -147,16 +148,16 @@ class Appliance:
             read_gaps(text, self._prompts.vocabulary),
         )
         request = self._request(canvas.request() if prompt is None else prompt, images, chosen)
-        return result_of(self._submit(Fill(request, canvas, self.decode)), Filling)
+        return result_of(self._submit(Fill(request, canvas, self._prompts.vocabulary)), Filling)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of some tokens, such as a Step's draft, up to the first end token."""
-        pieces = []
-        for token in token_ids:
-            if token in self._bundle.model.tokens.end:
-                break
-            pieces.append(self._prompts.vocabulary.token_bytes(token))
-        return codecs.decode(b"".join(pieces), errors="ignore")
+        ids, size = list(token_ids), self._bundle.model.text.vocabulary
+        if not all(isinstance(token, Integral) and 0 <= int(token) < size for token in ids):
+            raise RequestError(
+                f"Only token ids can be decoded. Give whole numbers from 0 to {size - 1:,}."
+            )
+        return self._prompts.vocabulary.decode(ids, self._bundle.model.tokens.end)
 
     def close(self) -> None:
         """Ends running requests within a step, and frees the model."""
@@ -174,20 +175,8 @@ class Appliance:
     def _request(self, prompt: Messages, images: Images, options: Options) -> Request:
         received, turns = time.perf_counter(), read_turns(prompt, images)
         self._scheduler.check_room()  # before pictures are decoded for nothing
-        built = fit_prompt(turns, self._prompts.for_request(options), options, self.context)
+        built = self._prompts.build(turns, options, self.context)
         return Request(self._bundle.model, built, options, received)
-
-    def _new_writer(self, request: Request) -> ReplyWriter:
-        options, ids = request.options, request.prompt.ids
-        room = self.context - len(ids)
-        return ReplyWriter(
-            ChannelSplitter(
-                self._prompts.vocabulary, ids, thinking=options.thinking, tools=bool(options.tools)
-            ),
-            self._bundle.model.tokens.end,
-            options.stop,
-            limit=min(room, options.max_tokens or room),
-        )
 
     def _submit(self, task: Task) -> Stream:
         return Stream(self._scheduler, self._scheduler.submit(task), owner=self)
@@ -202,7 +191,7 @@ def _check_device(device: str) -> None:
 
 def _check_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():
-        if count is not None and not (isinstance(count, int) and count >= least):
+        if not (isinstance(count, int) and count >= least):
             raise GemkilnError(
                 f"{name}={count!r} cannot be used. Give a whole number from {least} up."
             )

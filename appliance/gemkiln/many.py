@@ -37,11 +37,16 @@ def _try(start: Callable[[], Stream]) -> Stream | GemkilnError | None:
     try:
         return start()
     except GemkilnError as error:
-        return None if isinstance(error, BusyError) else error
+        return None if isinstance(error, BusyError) else _bare(error)
 
 
 def _outcome(stream: Stream | GemkilnError) -> Reply | GemkilnError:
     try:
         return result_of(stream, Reply) if isinstance(stream, Stream) else stream
     except GemkilnError as error:
-        return error
+        return _bare(error)
+
+
+def _bare(error: GemkilnError) -> GemkilnError:
+    """Without its traceback and cause, which hold the request's pictures."""
+    return type(error)(*error.args)

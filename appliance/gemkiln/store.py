@@ -41,6 +41,19 @@ def unfinished_pulls() -> dict[str, Path]:
     return {folder.name[1:].removesuffix(PULL_SUFFIX): folder for folder in folders}
 
 
+def disk_used(folder: Path) -> int:
+    """Without the holes of files that are still being filled."""
+    files = (path.stat() for path in folder.rglob("*") if path.is_file())
+    return sum(min(file.st_size, 512 * file.st_blocks) for file in files)
+
+
+def discard_unfinished_pull(destination: Path) -> None:
+    """For when the model has got there another way."""
+    if unfinished_pull(destination).exists():
+        with locked(destination):
+            shutil.rmtree(unfinished_pull(destination))
+
+
 def place_for(name: str) -> Path:
     if name == STARTER or not NAME.fullmatch(name):
         raise GemkilnError(
@@ -112,10 +125,10 @@ def default_model() -> str | Path:
 
 
 def remember(model: str | Path) -> None:
-    """Takes a bundle's absolute path, or STARTER."""
+    """Takes a bundle's path, or STARTER."""
     with suppress(OSError):  # a data folder that cannot be written must not stop a model running
         home().mkdir(parents=True, exist_ok=True)
-        _last_used().write_bytes(os.fsencode(model))
+        _last_used().write_bytes(os.fsencode(model if model == STARTER else Path(model).absolute()))
 
 
 def _last_used() -> Path:

@@ -1,6 +1,8 @@
 """`gemkiln pull`, with the real client against a hub on loopback."""
 
+import itertools
 import json
+import os
 import random
 import re
 import shutil
@@ -17,7 +19,7 @@ from safetensors.torch import load_file, save
 from gemkiln import ExportError
 from gemkiln.bundle.folder import open_bundle
 from gemkiln.runtime.machine import Memory
-from gemkiln.store import default_model, remember, unfinished_pulls
+from gemkiln.store import default_model, remember, stored_models, unfinished_pulls
 from gemkiln_export.export import export
 from gemkiln_export.pull import hub as client
 from gemkiln_export.pull.pull import Pull
@@ -202,20 +204,57 @@ def test_stopping_at_any_point_loses_no_download(hub, checkpoints, tmp_path):
     assert len(asked) == len(set(asked))  # no shard was asked for from the same byte twice
 
 
-def test_work_for_another_precision_is_not_reused(hub, assert_stored):
+@pytest.fixture
+def interrupted(hub):
     hub.meddle = lambda *asked: b"" if asked[1] == hub.shards[-1] and is_body(*asked) else asked[2]
     assert "pull again to resume" in pull(expect=1)
     assert (hub.waits, list(unfinished_pulls())) == (list(client.WAITS), ["diffusiongemma"])
     hub.meddle = lambda _handler, _name, content: content
-    pull("diffusiongemma", "--precision", "full")
-    assert_stored(precision="full")
+
+
+def test_unfinished_work_is_neither_lost_nor_used_for_anything_else(
+    hub, interrupted, assert_stored, monkeypatch
+):
+    other = pull("diffusiongemma", "--precision", "full", "--dry-run", expect=1)
+    assert re.search("--precision q4.*gemkiln rm diffusiongemma", other)
+    with monkeypatch.context() as patch:
+        patch.setattr("gemkiln_export.pull.transfer.LAYOUT_CODE", ["*.py"])
+        assert "has changed since" in pull(expect=1)
+    with monkeypatch.context() as patch:
+        patch.setitem(hub.files, hub.shards[0], hub.files[hub.shards[0]][:-4] + b"else")
+        assert "has changed since" in pull(expect=1)
+    pull()
+    assert_stored()
+    assert hub.weights_fetched() == hub.size
+
+
+def test_pulling_from_a_disk_clears_an_unfinished_download(interrupted, checkpoints, assert_stored):
+    pull(checkpoints("wide"), "--name", "diffusiongemma")
+    assert assert_stored().source.name == str(checkpoints("wide"))
+
+
+def test_a_stop_at_any_flush_to_disk_is_resumed(hub, assert_stored, monkeypatch):
+    def stop(_descriptor):
+        nonlocal left
+        if (left := left - 1) < 0:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", stop)
+    for allowed in itertools.count():
+        left = allowed
+        pull(expect=130)
+        if stored_models():
+            break
+    assert "already stored" in pull()
+    assert_stored()
+    assert hub.weights_fetched() == hub.size
 
 
 @pytest.mark.parametrize("ranges", [True, False], ids=["ranges", "a mirror without ranges"])
 def test_dropped_connections_are_resumed(hub, assert_stored, ranges):
-    drops = iter(range(1, 30))
+    drops = iter(range(1, 20))
     hub.ranges = ranges
-    hub.meddle = lambda _handler, _name, content: content[: 20_000 * next(drops, 1000)]
+    hub.meddle = lambda *asked: asked[2][: 25_000 * next(drops, 99) if is_body(*asked) else None]
     assert "Interrupted" in pull()
     assert_stored()
     assert len(hub.waits) > 3
@@ -236,8 +275,10 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_it_asks(hub, assert_stored):
     pull()
     assert_stored()
     assert hub.waits == [7, 41]
-    hub.meddle = lambda handler, *_: handler.answer(b"", 429)
+    hub.waits.clear()
+    hub.meddle = lambda handler, *_: handler.answer(b"", 429, {"RateLimit": '"api";r=9;t=170'})
     assert re.search("429. Set HF_TOKEN", pull("diffusiongemma", "--name", "other", expect=1))
+    assert hub.waits == list(client.WAITS)
 
 
 def test_a_damaged_shard_is_caught_and_alone_fetched_again(hub, assert_stored):
@@ -273,6 +314,10 @@ def test_a_damaged_shard_is_caught_and_alone_fetched_again(hub, assert_stored):
             ),
             "no safetensors file beside it",
         ),
+        (
+            lambda hub: setattr(hub, "meddle", lambda _, n, c: c.replace(b"bos", b"BOS")),
+            "arrived damaged",
+        ),
         (lambda hub: hub.go_offline(), "Cannot reach .* bring the checkpoint on a disk.*pull DIR"),
     ],
     ids=[
@@ -285,6 +330,7 @@ def test_a_damaged_shard_is_caught_and_alone_fetched_again(hub, assert_stored):
         "gguf",
         "short",
         "path",
+        "damaged",
         "offline",
     ],
 )
@@ -295,6 +341,21 @@ def test_a_refusal_comes_at_once_in_one_line_and_leaves_nothing(hub, own_home, a
     assert hub.weights_fetched() < hub.size / 100
     assert not hub.waits
     assert not list(own_home.glob("models/*"))
+
+
+@pytest.mark.parametrize(
+    "name, value", [("HF_TOKEN", "hf_é"), ("ALL_PROXY", "socks://127.0.0.1:1")]
+)
+def test_a_variable_that_the_client_cannot_use_gets_one_line(hub, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    [line] = pull(expect=1).splitlines()
+    assert "HF_TOKEN, HF_ENDPOINT and the proxy variables" in line
+
+
+def test_offline_mode_asks_nothing_of_the_hub(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert re.search("offline mode.* on a disk", pull(expect=1))
+    assert not hub.fetched
 
 
 def test_a_network_that_never_answers_is_given_up_on(hub, monkeypatch):
@@ -313,7 +374,6 @@ def test_too_little_disk_or_memory_is_found_before_the_download(hub, assert_stor
     monkeypatch.setattr("gemkiln.cli.pull.measure_memory", lambda: Memory(10**6, 10**6))
     assert re.search(r"of 1.0 MB here\n.*too little memory.*--precision", pull(expect=1))
     assert hub.weights_fetched() < hub.size / 50
-    remember("starter")
     pull("diffusiongemma", "--target", "cpu")
     assert_stored()
     assert default_model() == "starter"
@@ -336,11 +396,6 @@ def test_the_hub_cache_is_used_and_left_as_it_was(hub, assert_stored, tmp_path):
     pull("diffusiongemma", "--name", "offline")
     assert assert_stored("offline") == assert_stored()
     assert all(path.read_bytes() == content for path, content in cached.items())
-
-
-def test_a_checkpoint_on_a_disk_is_pulled_by_its_folder(checkpoints, assert_stored):
-    pull(checkpoints("wide"), "--name", "diffusiongemma")
-    assert assert_stored().source.name == str(checkpoints("wide"))
 
 
 @pytest.mark.parametrize("name", ["../up", ".hidden", "starter", "a b"])

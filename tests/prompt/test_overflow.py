@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 
 from gemkiln import ContextError
@@ -52,3 +54,12 @@ def test_pictures_count_and_go_with_their_turn(appliance):
     parts = [{"type": "image", "image": picture(9, 9)}]
     reply = appliance.chat([{"role": "user", "content": parts}] * 5, truncate=True, max_tokens=9)
     assert (reply.stats.dropped_messages, len(reply.prompt_ids)) == (2, 1 + 3 * (256 + 10) + 7)
+
+
+def test_pictures_beyond_the_context_are_counted_but_not_held(appliance):
+    tracemalloc.start()
+    with pytest.raises(ContextError, match=r"has 21,8\d\d tokens"):
+        appliance.chat("?", [picture(9, 9)] * 20, image_tokens=1120)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * 1089 * 12 * 12 * 3

@@ -165,6 +165,7 @@ def test_options_that_ask_for_nothing_are_accepted(appliance):
         ({"device": "tpu"}, "no device 'tpu'"),
         ({"context": 0}, "context=0"),
         ({"slots": 0}, "slots=0"),
+        ({"chunk_tokens": None}, "chunk_tokens=None"),
         ({"max_queue": -1}, "max_queue=-1"),
         ({"memory_gb": float("nan")}, "memory_gb=nan"),
         ({"context": 200_000}, "Choose 131,072 or fewer"),

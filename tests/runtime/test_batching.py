@@ -1,5 +1,7 @@
 """Requests share batches, and none can tell, stall or harm another."""
 
+import gc
+import signal
 import threading
 
 import numpy as np
@@ -164,6 +166,76 @@ def test_one_requests_fault_touches_neither_its_company_nor_the_next(bundles, fa
         )
         appliance.runner.run_vision = vision
         assert steps_of(appliance.stream(**REQUESTS[2], seed=7)) == alone[2]
+
+
+def test_a_chunk_with_nan_is_never_remembered_for_others(bundles):
+    with Watched(bundles()) as appliance:
+        appliance.runner.run_vision = lambda shown: np.full((shown.grid.tokens, 64), np.nan)
+        run, late = appliance.runner.run_backbone, []
+
+        def join_and_cancel(segments):
+            if not late:
+                late.append(appliance.stream("Unrelated", max_tokens=1, max_steps=1))
+                states = run(segments)
+                victim.close()
+                return states
+            return run(segments)
+
+        appliance.runner.run_backbone = join_and_cancel
+        appliance.running.clear()
+        victim = appliance.stream(**REQUESTS[2])
+        appliance.running.set()
+        list(victim)
+        assert list(late[0])[-1].stats.cached_tokens == 0
+
+
+def test_a_request_that_runs_alone_is_stopped_inside_its_step_and_resumes_from_the_cache(bundles):
+    request = {"prompt": prompt_of(1000), "max_tokens": 5, "max_steps": 2, "seed": 0}
+    with Appliance(bundles()) as clean:
+        expected = steps_of(clean.stream(**request))
+    with Watched(bundles(), chunk_tokens=300) as appliance:
+        run, completed = appliance.runner.run_backbone, []
+
+        def close_in_third(segments):
+            if len(appliance.batches) == 3:
+                abandoned.close()
+            states = run(segments)
+            completed.append(len(appliance.batches))
+            return states
+
+        appliance.runner.run_backbone = close_in_third
+        appliance.running.clear()
+        abandoned = appliance.stream(**request)
+        appliance.running.set()
+        list(abandoned)
+        *events, reply = appliance.stream(**request)
+    assert completed[:3] == [1, 2, 4]
+    assert (steps_of(events), reply.stats.cached_tokens) == (expected, 600)
+
+
+def test_ctrl_c_frees_the_slot_and_a_dropped_appliance_is_then_collected(bundles):
+    def interrupt(_):
+        if len(steps) == 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        steps.append(None)
+        return certain(A)
+
+    steps, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    appliance = Scripted(bundles(), interrupt, slots=1, max_queue=0)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            appliance.chat("Hi")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert appliance.chat("Hi", max_tokens=1).text == "a"
+    appliance.close()
+    appliance = Appliance(bundles())
+    stream, thread = appliance.stream("Hi"), appliance._scheduler._thread
+    next(stream)
+    del stream, appliance
+    gc.collect()
+    thread.join(60)
+    assert not thread.is_alive()
 
 
 def test_chat_many_keeps_order_and_errors_apart_even_with_no_queue(bundles, capsys):

@@ -61,7 +61,7 @@ def test_other_questions_about_a_text_find_it_in_the_cache(bundles):
     with Appliance(bundles("plain", "q4")) as appliance:
         first = appliance.read(prompt_of(1016), QUESTIONS, seed=0)
         assert appliance.read(prompt_of(1016), {"Long?": ["yes", "no"]}).stats.cached_tokens > 1000
-        assert appliance.read(prompt_of(1016), QUESTIONS, seed=0).answers == first.answers
+        assert appliance.read(prompt_of(1016), QUESTIONS).answers == first.answers
 
 
 @geometries

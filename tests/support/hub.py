@@ -16,16 +16,23 @@ def files_of(folder):
 
 
 class Handler(BaseHTTPRequestHandler):
+    """As on the real hub, a small file redirects without a size, and a shard to another host."""
+
     def do_GET(self):
-        hub = self.server
-        repo, rest = re.match(r"(?:/api/models|/cdn)?/([^/]+/[^/?]+)([^?]*)", self.path).groups()
-        files = hub.repos.get(repo)
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        hub, path = (
+            self.server.hub,
+            re.match(r"(/api/models|/cdn|/small)?/([^/]+/[^/?]+)([^?]*)", self.path),
+        )
+        route, repo, rest = path.groups()
+        files, token = hub.repos.get(repo), self.headers["Authorization"]
+        if route == "/cdn" and token:
+            return self.answer(b"the token must stay with the hub", 400)
+        if route != "/cdn" and hub.token and token != f"Bearer {hub.token}":
             return self.answer(b"", 401, hub.refusal)
         if files is None:
             return self.answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
         if rest.startswith("/resolve/"):
-            return self.resolve(files, rest.split("/", 3)[3])
+            return self.resolve(files, rest.split("/", 3)[3], redirected=bool(route))
         tree = [
             {"type": "file", "path": n, "size": len(c), "oid": digest(n, c)}
             for n, c in files.items()
@@ -36,15 +43,21 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.do_GET()
 
-    def resolve(self, files, name):
-        hub, headers = self.server, {"X-Repo-Commit": self.server.commit}
+    def resolve(self, files, name, redirected):
+        hub, headers = self.server.hub, {"X-Repo-Commit": self.server.hub.commit}
         if name not in files:
             return self.answer(b"", 404, headers | {"X-Error-Code": "EntryNotFound"})
         content, status = files[name], 200
-        headers["ETag"] = digest(name, content)
-        if name.endswith(".safetensors") and not self.path.startswith("/cdn"):
-            linked = {"X-Linked-Etag": headers["ETag"], "X-Linked-Size": len(content)}
-            return self.answer(b"", 302, headers | linked | {"Location": f"/cdn{self.path}"})
+        if not redirected:
+            if self.command == "HEAD" and hub.meddle(self, name, content) is None:
+                return None
+            headers["X-Linked-Etag"] = digest(name, content)
+            if not name.endswith(".safetensors"):
+                return self.answer(b"", 307, headers | {"Location": f"/small{self.path}"})
+            elsewhere = f"http://127.0.0.1:{hub.cdn.server_port}/cdn{self.path}"
+            return self.answer(
+                b"", 302, headers | {"X-Linked-Size": len(content), "Location": elsewhere}
+            )
         if hub.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
             content, status = content[int(span[1]) : int(span[2] or len(content)) + 1], 206
         sent = hub.meddle(self, name, content)
@@ -68,7 +81,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def digest(name, content):
-    return (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(content).hexdigest()
+    if name.endswith(".safetensors"):
+        return hashlib.sha256(content).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):
@@ -76,6 +91,8 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self, repos, cache):
         super().__init__(("127.0.0.1", 0), Handler)
+        self.cdn = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.hub = self.cdn.hub = self
         self.repos, self.commit, self.fetched = repos, COMMIT, {}
         self.token, self.refusal, self.ranges = None, {}, True
         self.meddle = lambda _handler, _name, content: content
@@ -96,9 +113,11 @@ class Hub(ThreadingHTTPServer):
 
 @contextmanager
 def running_hub(repos, cache):
-    with Hub(repos, cache) as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.02]).start()
+    with Hub(repos, cache) as hub, hub.cdn:
+        for server in (hub, hub.cdn):
+            threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:
             yield hub
         finally:
             hub.shutdown()
+            hub.cdn.shutdown()

@@ -34,7 +34,7 @@ class Scripted(Appliance):
 
     def run(self, segments):
         self.segments += segments
-        return [self.script(s) if isinstance(s, CanvasPass) else None for s in segments]
+        return [self.script(s) if isinstance(s, CanvasPass) else True for s in segments]
 
 
 def saying(bundle, text, **options):

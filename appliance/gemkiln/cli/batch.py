@@ -123,4 +123,9 @@ def _start(appliance: Appliance, line: str, jsonl: bool, options: dict[str, Any]
 def _fields(reply: Reply | GemkilnError) -> dict[str, Any]:
     if isinstance(reply, GemkilnError):
         return {"error": str(reply)}
-    return {name: value for name, value in asdict(reply).items() if not name.endswith("_ids")}
+    fields = {name: value for name, value in asdict(reply).items() if not name.endswith("_ids")}
+    fields["stats"] |= {
+        "steps": reply.stats.steps,
+        "tokens_per_second": reply.stats.tokens_per_second,
+    }
+    return fields

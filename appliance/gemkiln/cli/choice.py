@@ -45,5 +45,5 @@ def open_model(model: str | None, device: str, **settings: Any) -> Appliance:
     """A model that was named, and loads, is the default from then on."""
     appliance = Appliance(choose_model(model), device, **settings)
     if model is not None:
-        remember(STARTER if model == STARTER else find_model(model).absolute())
+        remember(STARTER if model == STARTER else find_model(model))
     return appliance

@@ -19,6 +19,9 @@ from gemkiln.runtime.machine import measure_memory
 from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.store import default_model
 
+# A shard of 5 GB, and as much again kept for later ones. `pull --dry-run` has the exact figure.
+PULL_ROOM = 10**10
+
 
 def doctor(as_json: JsonOption = False) -> None:
     """Report the device, kernels, memory and disk, and what of DiffusionGemma fits."""
@@ -76,7 +79,8 @@ def _fit(precision: Precision, memory: int, disk: int) -> dict[str, Any]:
     plan, largest = least.within(memory), least.largest(memory)
     return {
         "bundle_size": size,
-        "fits_disk": size <= disk,
+        "disk_to_pull": size + PULL_ROOM,
+        "fits_disk": size + PULL_ROOM <= disk,
         "least_memory": least.total,
         "fits_memory": plan is not None,
         "context": plan and plan.context,
@@ -110,7 +114,7 @@ def _lines(report: dict[str, Any]) -> list[list[str]]:
         lines.append(
             [
                 f"DiffusionGemma {precision}",
-                f"{verdict}; {decimal(fit['bundle_size'])} of disk{room}",
+                f"{verdict}; pulling takes about {decimal(fit['disk_to_pull'])} of disk{room}",
             ]
         )
     return lines

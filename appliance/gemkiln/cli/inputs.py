@@ -29,6 +29,8 @@ def pictures_of(paths: list[Path] | None) -> list[Image.Image]:
 
 def with_piped(text: str | None, *, wait: bool) -> str | None:
     """Any piped text, and then `text`. In a terminal, `text` as it is."""
+    if sys.stdin is None:  # closed
+        return text or ""
     if sys.stdin.isatty():
         return text
     # A script may leave standard input open without meaning to send anything.

@@ -17,7 +17,14 @@ from gemkiln.errors import BundleError, ExportError
 from gemkiln.home import user_path
 from gemkiln.runtime.machine import measure_memory
 from gemkiln.runtime.memory import MemoryPlan
-from gemkiln.store import STARTER, place_for, remember, unfinished_pull
+from gemkiln.store import (
+    STARTER,
+    default_model,
+    discard_unfinished_pull,
+    place_for,
+    remember,
+    unfinished_pull,
+)
 
 if TYPE_CHECKING:
     from gemkiln_export.pull.pull import Needs
@@ -50,10 +57,11 @@ def pull(
     chosen, for_here = precision or "q4", not (target or precision)
     if destination.exists():
         _check_same(destination, origin, precision, template)
+        discard_unfinished_pull(destination)
         return
     from gemkiln_export.pull.pull import Pull
 
-    fits = False
+    fits, earlier_default = False, default_model()
 
     def approve(needs: "Needs") -> None:
         nonlocal fits
@@ -80,8 +88,8 @@ def pull(
         if unfinished_pull(destination).exists():
             say("Stopped. The same command resumes.")
         raise
-    if fits:
-        remember(destination.absolute())
+    discard_unfinished_pull(destination)
+    remember(destination if fits else earlier_default)
     announce(destination, manifest, f"gemkiln serve {shlex.quote(destination.name)}")
 
 

@@ -10,7 +10,14 @@ from rich.filesize import decimal
 from gemkiln.bundle.manifest import read_manifest
 from gemkiln.cli.console import JsonOption, print_table, say
 from gemkiln.errors import BundleError, GemkilnError
-from gemkiln.store import STARTER, default_model, remove_model, stored_models, unfinished_pulls
+from gemkiln.store import (
+    STARTER,
+    default_model,
+    disk_used,
+    remove_model,
+    stored_models,
+    unfinished_pulls,
+)
 
 
 def models(as_json: JsonOption = False) -> None:
@@ -20,7 +27,7 @@ def models(as_json: JsonOption = False) -> None:
     entries = [_bundle(folder, folder.name, default) for folder in stored]
     entries += [_bundle(Path(default), str(default), default)] if elsewhere else []
     entries += [
-        _entry(name, "unfinished", size=sum(p.stat().st_size for p in folder.rglob("*")))
+        _entry(name, "unfinished", size=disk_used(folder))
         for name, folder in unfinished_pulls().items()
     ]
     entries += [_entry(STARTER, "built in", default=default == STARTER)]

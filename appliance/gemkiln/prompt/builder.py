@@ -1,49 +1,22 @@
 """Joins a rendered conversation and its pictures into the prompt that the backbone reads."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.errors import RequestError
 from gemkiln.options import Options
 from gemkiln.prompt.image_files import load_image
-from gemkiln.prompt.image_grid import Picture, fit_picture
+from gemkiln.prompt.image_grid import Picture, fit_picture, size_image
 from gemkiln.prompt.messages import Attachment, Turn
+from gemkiln.prompt.overflow import fit_prompt
+from gemkiln.prompt.prompt import ImageSpan, Prompt
 from gemkiln.prompt.template import ChatTemplate
 from gemkiln.prompt.tools import read_tools
 from gemkiln.prompt.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class ImageSpan:
-    """The positions that a picture's soft tokens take."""
-
-    start: int
-    picture: Picture
-
-    @property
-    def end(self) -> int:
-        return self.start + self.picture.grid.tokens
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """`system_end` is where the first turn after any system turn begins, or 0."""
-
-    ids: list[int]
-    images: tuple[ImageSpan, ...] = ()
-    system_end: int = 0
-    dropped_messages: int = 0
-
-    def keys(self) -> NDArray[np.int64]:
-        keys = np.array(self.ids, np.int64)
-        for span in self.images:
-            keys[span.start : span.end] = span.picture.fingerprint
-        return keys
 
 
 class PromptBuilder:
@@ -53,22 +26,28 @@ class PromptBuilder:
         source = (bundle.folder / TEMPLATE_FILE).read_text(encoding="utf-8")
         self._template = ChatTemplate(source, bundle.model.tokens.template_names, self.vocabulary)
 
-    def for_request(self, options: Options) -> Callable[[Sequence[Turn]], Prompt]:
-        """A function from turns to their prompt, which reads each picture once."""
-        tools, pictures = read_tools(options.tools), dict[int, Picture]()
+    def build(self, turns: Sequence[Turn], options: Options, context: int) -> Prompt:
+        tools, pictures = read_tools(options.tools), self._pictures(turns, options, context)
 
-        def build(turns: Sequence[Turn]) -> Prompt:
-            attached = [p for turn in turns for p in turn.parts if isinstance(p, Attachment)]
-            for number, attachment in enumerate(attached, 1):
-                if id(attachment) not in pictures:
-                    image = load_image(attachment.source, number)
-                    pictures[id(attachment)] = fit_picture(
-                        image, options.image_tokens, self._model.vision
-                    )
-            rendered = self._template.encode(turns, thinking=options.thinking, tools=tools)
-            return self._with_pictures(rendered, [pictures[id(a)] for a in attached])
+        def of(kept: Sequence[Turn]) -> Prompt:
+            rendered = self._template.encode(kept, thinking=options.thinking, tools=tools)
+            shown = [pictures[id(attachment)] for attachment in _attachments(kept)]
+            return replace(
+                self._with_pictures(rendered, shown), dropped_messages=len(turns) - len(kept)
+            )
 
-        return build
+        return fit_prompt(turns, of, options, context)
+
+    def _pictures(self, turns: Sequence[Turn], options: Options, room: int) -> dict[int, Picture]:
+        """Newest first. Those that no prompt can have room for are only measured, not held."""
+        vision, budget, pictures = self._model.vision, options.image_tokens, {}
+        for number, attachment in reversed([*enumerate(_attachments(turns), 1)]):
+            image = load_image(attachment.source, number)
+            grid = size_image(*image.size, budget, vision.patch_size * vision.pool_size)
+            room -= grid.tokens
+            measured = Picture(grid, np.empty(0, np.uint8), 0)
+            pictures[id(attachment)] = fit_picture(image, budget, vision) if room > 0 else measured
+        return pictures
 
     def _with_pictures(self, rendered: list[int], pictures: Sequence[Picture]) -> Prompt:
         tokens = self._model.tokens
@@ -96,3 +75,7 @@ class PromptBuilder:
         starts = [position for position, token in enumerate(ids) if token == turn]
         is_system = len(starts) > 1 and ids[starts[0] + 1 :][: len(label)] == label
         return starts[1] if is_system else 0
+
+
+def _attachments(turns: Sequence[Turn]) -> list[Attachment]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, Attachment)]

@@ -2,12 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from gemkiln.errors import ContextError
 from gemkiln.options import Options
-from gemkiln.prompt.builder import Prompt
 from gemkiln.prompt.messages import Turn
+from gemkiln.prompt.prompt import Prompt
 
 INSTRUCTIONS = ("system", "developer")
 # Each change in what is left out costs encoding the rest again, so it changes in strides.
@@ -25,8 +24,7 @@ def fit_prompt(
     if options.truncate and cuts and excess > 0:
 
         def from_turn(cut: int) -> Prompt:
-            kept = [t for n, t in enumerate(turns) if n >= cut or t.role in INSTRUCTIONS]
-            return replace(build(kept), dropped_messages=len(turns) - len(kept))
+            return build([t for n, t in enumerate(turns) if n >= cut or t.role in INSTRUCTIONS])
 
         stride = max(1, context // STRIDES_PER_CONTEXT)
         to_lose = -(-excess // stride) * stride

@@ -1,6 +1,8 @@
 """The tokenizer, with markers kept apart from text in both directions."""
 
 import re
+from collections.abc import Collection, Iterable
+from itertools import takewhile
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -29,3 +31,8 @@ class Vocabulary:
         """What a token adds to a text: nothing for a marker, and maybe part of a character."""
         byte = BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token_id) or "")
         return bytes.fromhex(byte[1]) if byte else str(self._tokenizer.decode([token_id])).encode()
+
+    def decode(self, token_ids: Iterable[int], ends: Collection[int]) -> str:
+        """Up to the first of `ends`, and without broken characters."""
+        kept = takewhile(lambda token: token not in ends, token_ids)
+        return b"".join(map(self.token_bytes, kept)).decode(errors="ignore")

@@ -29,8 +29,8 @@ def accept(entropy: NDArray[np.float32], bound: float) -> NDArray[np.bool_]:
     return accepted
 
 
-def require_finite(values: NDArray[Any]) -> None:
-    if not np.isfinite(values).all():
+def require_numbers(finite: object) -> None:
+    if not finite:
         raise GemkilnError(
             "The model produced values that are not numbers, so this reply was dropped. "
             "Check the bundle with `gemkiln verify`."
@@ -83,7 +83,7 @@ class Canvas:
         return CanvasPass(table, start, self._ids, self._soft_embedding, self._gaps, sampling)
 
     def advance(self, samples: Samples) -> Step:
-        require_finite(samples.entropy)
+        require_numbers(np.isfinite(samples.entropy).all())
         accepted = accept(samples.entropy, self._settings.entropy_bound)
         length = len(self._ids)
         step = Step(

@@ -1,9 +1,9 @@
 """Denoises the gaps of one canvas together, around its pinned tokens."""
 
-from collections.abc import Callable, Sequence
 
 from gemkiln.events import Filling, Step
 from gemkiln.prompt.gaps import GappedCanvas
+from gemkiln.prompt.vocabulary import Vocabulary
 from gemkiln.runtime.canvas import Canvas
 from gemkiln.runtime.pages import PageTable
 from gemkiln.runtime.segments import CanvasPass, Outcome, Samples
@@ -11,12 +11,10 @@ from gemkiln.runtime.task import Request, Task
 
 
 class Fill(Task):
-    def __init__(
-        self, request: Request, text: GappedCanvas, decode: Callable[[Sequence[int]], str]
-    ) -> None:
+    def __init__(self, request: Request, text: GappedCanvas, vocabulary: Vocabulary) -> None:
         super().__init__(request)
         self._text = text
-        self._decode = decode
+        self._vocabulary = vocabulary
         self._canvas = Canvas(0, len(self._ids), self._model, self._options, given=text.tokens)
         self._steps: list[Step] = []
 
@@ -31,7 +29,9 @@ class Fill(Task):
         self._canvases.append(self._canvas.outcome)
         self.finished = True
         written = [self._canvas.draft[span] for span in self._text.gaps]
-        text, gaps = self._text.completed([self._decode(tokens) for tokens in written])
+        text, gaps = self._text.completed(
+            [self._vocabulary.decode(tokens, self._model.tokens.end) for tokens in written]
+        )
         stats = self._stats(sum(map(len, written)), self._seconds())
         return [
             Filling(

@@ -1,10 +1,11 @@
 """A reply: denoise a canvas, encode it, and go on to the next until the text ends."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 
 from gemkiln.events import Delta, Event, FinishReason, Reply
+from gemkiln.prompt.vocabulary import Vocabulary
+from gemkiln.reply.channels import ChannelSplitter
 from gemkiln.reply.writer import ReplyWriter
 from gemkiln.runtime.canvas import Canvas
 from gemkiln.runtime.pages import PageTable
@@ -13,10 +14,11 @@ from gemkiln.runtime.task import Request, Task
 
 
 class Generation(Task):
-    def __init__(self, request: Request, new_writer: Callable[[], ReplyWriter]) -> None:
+    def __init__(self, request: Request, vocabulary: Vocabulary, context: int) -> None:
         super().__init__(request)
-        self._new_writer = new_writer
-        self._writer = new_writer()
+        self._vocabulary = vocabulary
+        self._limit = min(context - len(self._ids), self._options.max_tokens or context)
+        self._writer = self._new_writer()
         self._canvas = Canvas(0, len(self._ids), self._model, self._options)
         self._blank_steps = 0
         self._first_text: float | None = None
@@ -43,6 +45,13 @@ class Generation(Task):
         self._ids += self._canvas.draft
         self._canvas = Canvas(len(self._canvases), len(self._ids), self._model, self._options)
         return [step, *deltas]
+
+    def _new_writer(self) -> ReplyWriter:
+        options = self._options
+        splitter = ChannelSplitter(
+            self._vocabulary, self._prompt.ids, thinking=options.thinking, tools=bool(options.tools)
+        )
+        return ReplyWriter(splitter, self._model.tokens.end, options.stop, self._limit)
 
     def _note_first(self, deltas: list[Delta]) -> None:
         if deltas and self._first_text is None:

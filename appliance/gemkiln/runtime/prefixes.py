@@ -57,17 +57,11 @@ class PrefixCache:
         return Match(table, usable[best], common)
 
     def remember(self, keys: Keys, table: PageTable) -> None:
-        if any(np.array_equal(prefix.keys, keys) for prefix in self._prefixes):
+        if not len(keys) or any(np.array_equal(prefix.keys, keys) for prefix in self._prefixes):
             return
         self._prefixes.append(Prefix(keys.copy(), table.prefix(len(keys))))
         if len(self._prefixes) > MOST_PREFIXES:
             self._evict()
-
-    def forget(self, keys: Keys) -> None:
-        """Drops every prefix of a prompt that failed, since its pages may hold the fault."""
-        for prefix in [p for p in self._prefixes if _common_length(p.keys, keys) == len(p.keys)]:
-            self._prefixes.remove(prefix)
-            prefix.table.release()
 
     def _evict(self) -> bool:
         if not self._prefixes:

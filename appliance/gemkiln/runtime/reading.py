@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemkiln.events import Answer, Reading
+from gemkiln.events import Answer, CanvasStats, Reading
 from gemkiln.prompt.questions import AnswerSheet, Questions
-from gemkiln.runtime.canvas import Canvas, require_finite
+from gemkiln.runtime.canvas import Canvas, require_numbers
 from gemkiln.runtime.pages import PageTable
 from gemkiln.runtime.segments import CanvasPass, Labels, Outcome
 from gemkiln.runtime.task import Request, Task
@@ -24,7 +24,7 @@ class Read(Task):
 
     def finish_pass(self, outcome: Outcome) -> list[Reading]:
         assert isinstance(outcome, np.ndarray)
-        require_finite(outcome)
+        require_numbers(np.isfinite(outcome).all())
         answers = []
         for (question, labels), row in zip(self._questions.items(), outcome, strict=True):
             logits = row[: len(labels)]
@@ -33,4 +33,8 @@ class Read(Task):
             label = labels[int(logits.argmax())]
             answers.append(Answer(question=question, label=label, probabilities=probabilities))
         self.finished = True
+        entropy = np.mean(
+            [-sum(p * np.log(p) for p in a.probabilities.values() if p) for a in answers]
+        )
+        self._canvases.append(CanvasStats(steps=1, entropy=float(entropy), settled=True))
         return [Reading(answers=answers, stats=self._stats(0))]

@@ -44,15 +44,16 @@ class Runner:
     def run(self, segments: Sequence[Segment]) -> list[Outcome]:
         """Runs all segments as one batch, and returns the outcome of each."""
         hidden = self.run_backbone(segments).hidden
-        outcomes: list[Outcome] = [None] * len(segments)
+        outcomes: list[Outcome] = [False] * len(segments)
         sampled: dict[int, tuple[NDArray[Any], Sampling]] = {}
         for index, (segment, first) in enumerate(zip(segments, first_rows(segments), strict=True)):
-            if isinstance(segment, CanvasPass):
-                rows = first + segment.chosen
-                if isinstance(segment.wanted, Labels):
-                    outcomes[index] = self._head.label_logits(hidden[rows], segment.wanted)
-                else:
-                    sampled[index] = rows, segment.wanted
+            own = hidden[first : first + len(segment.ids)]
+            if not isinstance(segment, CanvasPass):
+                outcomes[index] = bool(np.isfinite(own).all())
+            elif isinstance(segment.wanted, Labels):
+                outcomes[index] = self._head.label_logits(own[segment.chosen], segment.wanted)
+            else:
+                sampled[index] = first + segment.chosen, segment.wanted
         for index, samples in zip(
             sampled, self._head.sample(hidden, [*sampled.values()]), strict=True
         ):

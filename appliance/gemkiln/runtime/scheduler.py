@@ -5,9 +5,10 @@ A caller only reads its own queue of events, so a slow or forgotten stream holds
 
 import os
 import threading
+import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -20,8 +21,6 @@ from gemkiln.runtime.prefixes import PrefixCache
 from gemkiln.runtime.runner import Runner
 from gemkiln.runtime.segments import Chunk, Outcome, Segment
 from gemkiln.runtime.task import Task
-
-CLOSED = "This Appliance is closed. Open a new one."
 
 
 @dataclass(eq=False)
@@ -53,6 +52,7 @@ class Scheduler:
         self._in_flight: Sequence[Job] = ()
         self._changed = threading.Condition(threading.RLock())
         self._closed = False
+        self._closed_because = "This Appliance is closed. Open a new one."
         self._stopped = threading.Event()
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="gemkiln", daemon=True)
@@ -64,7 +64,7 @@ class Scheduler:
             raise GemkilnError("An Appliance does not survive fork(). Open one in this process.")
         with self._changed:
             if self._closed:
-                raise GemkilnError(CLOSED)
+                raise GemkilnError(self._closed_because)
             active = sum(not job.cancelled for job in [*self._running, *self._waiting])
         ahead = max(0, active + 1 - self._plan.slots)
         if ahead > self._max_queue:
@@ -103,26 +103,39 @@ class Scheduler:
         if threading.current_thread() is self._thread:  # the garbage collector may call us
             return
         # The wait is one operator long, and leaving Python in the middle of one would crash.
+        deferred: BaseException | None = None
         while not self._stopped.is_set():
-            with suppress(KeyboardInterrupt):
+            try:
                 self._stopped.wait()
+            except (KeyboardInterrupt, SystemExit) as signal:
+                deferred = signal
+        if isinstance(deferred, SystemExit):
+            raise deferred
 
     def _serve(self) -> None:
         try:
             while self._admit():
                 self._step()
+                self._drop_cancelled()
+        except BaseException as error:  # a library's panic, say; no caller may be left waiting
+            self._closed_because = f"The model stopped with {error!r}. Open a new Appliance."
         finally:
             with self._changed:
                 self._closed = True
                 for job in [*self._running, *self._waiting]:
-                    job.send([GemkilnError(CLOSED)])
+                    job.send([GemkilnError(self._closed_because)])
             self._runner.close()
             self._stopped.set()
 
+    def _drop_cancelled(self) -> None:
+        for job in [job for job in self._running if job.cancelled]:
+            # A client that gave up on a long prompt is likely to send it again.
+            if len(keys := job.task.encoded_keys) < len(job.task.keys):
+                self._prefixes.remember(keys, self._tables[job])
+            self._end(job, ())
+
     def _admit(self) -> bool:
         """Waits for work, and fills the free slots. Returns false once closed."""
-        for job in [job for job in self._running if job.cancelled]:
-            self._end(job, ())
         with self._changed:
             self._changed.wait_for(lambda: self._running or self._waiting or self._closed)
             self._waiting = deque(job for job in self._waiting if not job.cancelled)
@@ -155,10 +168,10 @@ class Scheduler:
 
     def _run(self, batch: dict[Job, Segment]) -> None:
         with self._changed:
-            self._runner.resume()
-            self._in_flight = list(batch)
             if self._closed or all(job.cancelled for job in batch):
                 return
+            self._runner.resume()
+            self._in_flight = list(batch)
         try:
             outcomes = self._runner.run(list(batch.values()))
         except Exception as error:
@@ -177,7 +190,7 @@ class Scheduler:
 
     def _finish(self, job: Job, segment: Segment, outcome: Outcome) -> None:
         if isinstance(segment, Chunk):
-            job.send(job.task.finish_chunk(segment))
+            job.send(job.task.finish_chunk(segment, outcome))
             self._pin(job)
             return
         events = job.task.finish_pass(outcome)
@@ -187,8 +200,8 @@ class Scheduler:
             job.send(events)
 
     def _pin(self, job: Job) -> None:
-        if length := job.task.pin:
-            self._prefixes.remember(job.task.keys[:length], self._tables[job])
+        if job.task.at_pin:
+            self._prefixes.remember(job.task.encoded_keys, self._tables[job])
 
     @contextmanager
     def _failing(self, job: Job) -> Iterator[None]:
@@ -199,6 +212,7 @@ class Scheduler:
             self._fail(job, error)
 
     def _fail(self, job: Job, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # they hold the whole batch
         if not isinstance(error, GemkilnError):
             cause, error = (
                 error,
@@ -208,7 +222,6 @@ class Scheduler:
                 ),
             )
             error.__cause__ = cause
-        self._prefixes.forget(job.task.keys)
         self._end(job, [error])
 
     def _end(self, job: Job, last_events: Iterable[object]) -> None:

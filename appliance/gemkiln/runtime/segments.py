@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.prompt.builder import ImageSpan
+from gemkiln.prompt.prompt import ImageSpan
 from gemkiln.runtime.pages import PageTable
 
 
@@ -65,5 +65,5 @@ class Samples:
 
 
 Segment = Chunk | CanvasPass
-# What Sampling, Labels and a Chunk give.
-Outcome = Samples | NDArray[np.float64] | None
+# For Sampling, for Labels, and whether a Chunk's states were all finite.
+Outcome = Samples | NDArray[np.float64] | bool

@@ -10,8 +10,10 @@ import numpy as np
 from gemkiln.bundle.model import Model
 from gemkiln.events import CanvasStats, Event, Progress, Stats
 from gemkiln.options import Options
-from gemkiln.prompt.builder import ImageSpan, Prompt
+from gemkiln.prompt.prompt import ImageSpan, Prompt
+from gemkiln.runtime.canvas import require_numbers
 from gemkiln.runtime.pages import PageTable
+from gemkiln.runtime.prefixes import Keys
 from gemkiln.runtime.segments import CanvasPass, Chunk, Outcome, Segment
 
 
@@ -52,9 +54,14 @@ class Task(ABC):
         return len(self._ids) - self._encoded
 
     @property
-    def pin(self) -> int | None:
-        """How much is encoded, if that is a place that later prompts are likely to part at."""
-        return self._encoded if self._encoded in self._pins else None
+    def encoded_keys(self) -> Keys:
+        """Of the prompt so far. A reply is never rendered again as it was written."""
+        return self.keys[: self._encoded]
+
+    @property
+    def at_pin(self) -> bool:
+        """Whether this is a place where later prompts are likely to part from this one."""
+        return self._encoded in self._pins
 
     def begin(self, cached: int, common: int) -> list[Event]:
         self._encoded = self._cached = cached
@@ -83,7 +90,8 @@ class Task(ABC):
         done = sum(span.start < segment.start for span in self._prompt.images)
         return [Progress(stage="images", done=done, total=len(self._prompt.images))]
 
-    def finish_chunk(self, chunk: Chunk) -> list[Event]:
+    def finish_chunk(self, chunk: Chunk, finite: Outcome) -> list[Event]:
+        require_numbers(finite)  # before its pages can be remembered for others
         self._encoded += len(chunk.ids)
         if self._encoded != len(self._prompt.ids):
             return []

@@ -17,7 +17,7 @@ from gemkiln_export.checkpoint.schemes import SETTINGS
 from gemkiln_export.disk import require_space
 from gemkiln_export.pull.hub import explain
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w[\w.-]*/\w([\w.-]{0,94}\w)?")
 EVERYTHING = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
 
 
@@ -57,7 +57,7 @@ def _download(repo: str, before_download: BeforeDownload) -> Path:
         files = snapshot(EVERYTHING, revision=folder.name, dry_run=True)
     except hub_errors.DryRunError:
         return folder  # no network: what the cache holds is checked like any other folder
-    if size := sum(file.file_size for file in files if file.will_download):
+    if size := sum(file.file_size or 0 for file in files if file.will_download):
         require_space(folder, size, "The download")
         before_download(folder, size)
     return Path(snapshot(EVERYTHING, revision=folder.name))

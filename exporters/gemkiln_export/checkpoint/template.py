@@ -29,7 +29,9 @@ def read_template(folder: Path, settings: dict[str, Any], chosen: Path | None) -
         )
         if "Hello" not in prompt:
             raise TemplateError("it leaves the message out")
-    except (TemplateError, TypeError, UnicodeDecodeError) as error:
+    except (ExportError, OSError):
+        raise
+    except Exception as error:  # a template may raise anything that Python does
         raise ExportError(
             f"The chat template {path} is damaged ({error}). "
             "Restore it, or name another with --template."

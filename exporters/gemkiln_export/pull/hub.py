@@ -12,12 +12,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import (
+    build_hf_headers,
+    get_session,
+    hf_raise_for_status,
+    httpx,
+    parse_ratelimit_headers,
+)
 
 from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.folder import refuse_gguf
@@ -27,6 +34,7 @@ SILENCE_SECONDS = 30
 # Seconds before each further try. Any progress starts the list again.
 WAITS = (0.5, 1, 2, 4, 8, 15, 30)
 LONGEST_WAIT = 600
+LARGEST_IN_GIT = 1 << 27
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 T = TypeVar("T")
@@ -39,27 +47,32 @@ class UnreachableError(ExportError):
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """`digest` is the SHA-256 of a large file, and git's hash of a small one."""
+    """`digest` is the SHA-256 of a large file, and git's hash of a small one.
+
+    The hub gives no size for small files, and it is then 0.
+    """
 
     name: str
     size: int
     digest: str
 
     def matches(self, path: Path) -> bool:
-        if not re.fullmatch("[0-9a-f]{64}", self.digest):
-            return path.stat().st_size == self.size
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == self.digest
+        if re.fullmatch("[0-9a-f]{64}", self.digest):
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest() == self.digest
+        if re.fullmatch("[0-9a-f]{40}", self.digest) and path.stat().st_size < LARGEST_IN_GIT:
+            content = path.read_bytes()
+            forms = (b"blob %d\0" % len(content) + content, content)  # git's, or a mirror's own
+            return self.digest in (hashlib.sha1(form).hexdigest() for form in forms)
+        return True
 
 
 class Repository:
     def __init__(self, name: str) -> None:
         self.name = name
         self.revision = "main"
-        found = self._persist(
-            lambda: _within_seconds(lambda: self._describe("config.json")), first=True
-        )
-        if found is None:
+        first_contact = partial(_within_seconds, partial(self._describe, "config.json"))
+        if self._persist(first_contact, first=True) is None:
             refuse_gguf(name, self._persist(lambda: huggingface_hub.list_repo_files(name)))
             raise ExportError(f"{name} has no config.json. Name a whole checkpoint.")
 
@@ -71,12 +84,30 @@ class Repository:
         linked = huggingface_hub.try_to_load_from_cache(
             self.name, file.name, revision=self.revision
         )
-        folder = Path(
-            huggingface_hub.constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}"
-        )
+        folder = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
         paths = [Path(linked)] if isinstance(linked, str) else []
         paths += [folder / "blobs" / file.digest] if file.digest.isalnum() else []
-        return next((p for p in paths if p.is_file() and p.stat().st_size == file.size), None)
+        return next((p for p in paths if p.is_file() and file.size in (0, p.stat().st_size)), None)
+
+    def fetch_small(self, file: RemoteFile, path: Path) -> None:
+        def attempt() -> bytes:
+            url, headers = self._url(file.name), build_hf_headers()
+            response = get_session().get(url, headers=headers, timeout=SILENCE_SECONDS)
+            hf_raise_for_status(response)
+            return bytes(response.content)
+
+        cached = self.cached(file)
+        if cached and file.matches(cached):
+            path.write_bytes(cached.read_bytes())
+            return
+        if file.size:  # a tokenizer is large enough to be worth resuming
+            self.download(file, path)
+        else:
+            path.write_bytes(self._persist(attempt))
+        if not file.matches(path):
+            raise ExportError(
+                f"{file.name} arrived damaged: it does not match its checksum. Pull again."
+            )
 
     def download(
         self,
@@ -104,10 +135,10 @@ class Repository:
             ):
                 raise
             return None
-        if found.size is None or not (found.etag and found.commit_hash):
-            raise UnreachableError("what answered is not a hub, and may be a login page or a proxy")
+        if not (found.etag and found.commit_hash):
+            raise httpx.RequestError("what answered is not a hub, and may be a login page or proxy")
         self.revision = found.commit_hash  # so that all files come from one commit
-        return RemoteFile(name, found.size, found.etag)
+        return RemoteFile(name, found.size or 0, found.etag)
 
     def _extend(self, file: RemoteFile, path: Path, end: int, advance: Advance) -> None:
         held = path.stat().st_size
@@ -144,6 +175,11 @@ class Repository:
                 if error.response.status_code not in PASSING_STATUSES:
                     raise ExportError(f"Cannot download {self.name}: {explain(error)}") from error
                 fault, asked = f"the hub answered {error.response.status_code}", _asked_wait(error)
+            except (ImportError, ValueError) as error:  # from setting a request up
+                raise ExportError(
+                    f"Cannot download {self.name}: {_first_line(error)}. "
+                    "Check the name, HF_TOKEN, HF_ENDPOINT and the proxy variables."
+                ) from error
             if progress() > reached:
                 failures, reached = 0, progress()
             if failures == len(WAITS) or asked > LONGEST_WAIT:
@@ -182,10 +218,11 @@ def _first_line(error: BaseException) -> str:
 
 def _asked_wait(error: errors.HfHubHTTPError) -> int:
     headers = error.response.headers
-    seconds = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
-        r"\bt=(\d+)", headers.get("RateLimit", "")
-    )
-    return int(seconds[1]) if seconds else 0
+    limit = parse_ratelimit_headers(headers)  # which the hub sends with every answer
+    if limit and limit.remaining == 0:
+        return int(limit.reset_in_seconds)
+    asked = headers.get("Retry-After", "")
+    return int(asked) if asked.isdecimal() else 0
 
 
 def _within_seconds(attempt: Callable[[], T]) -> T:

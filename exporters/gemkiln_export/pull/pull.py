@@ -51,9 +51,11 @@ class Pull:
     def from_hub(self, name: str) -> Manifest:
         try:
             repository = Repository(name)
-        except UnreachableError as error:
+        except ExportError as error:
             if cached := _whole_in_cache(name):
                 return self._export(cached, Source(name=name, revision=cached.name))
+            if not isinstance(error, UnreachableError):
+                raise
             raise ExportError(
                 f"Cannot reach {huggingface_hub.constants.ENDPOINT}: {error}. Check the network, "
                 f"or bring the checkpoint on a disk: run `hf download {name} --local-dir DIR` on a "
@@ -64,7 +66,7 @@ class Pull:
         with claimed(self.destination):
             fresh = not work.exists()
             try:
-                transfer = Transfer(repository, work, self.precision, self.template)
+                transfer = self._prepare(repository, work, resuming=not fresh)
                 disk = transfer.disk_size
                 self.approve(
                     Needs(transfer.model, transfer.download_size, disk, transfer.plan.size)
@@ -79,6 +81,16 @@ class Pull:
             shutil.rmtree(work)
         mark_checked(self.destination, manifest)
         return manifest
+
+    def _prepare(self, repository: Repository, work: Path, *, resuming: bool) -> Transfer:
+        try:
+            return Transfer(repository, work, self.precision, self.template)
+        except ExportError as error:
+            if not resuming:
+                raise
+            raise ExportError(
+                f"{error} `gemkiln rm {self.destination.name}` discards the unfinished pull."
+            ) from error
 
     def _export(self, folder: Path, source: Source) -> Manifest:
         checkpoint = read_checkpoint(folder, source, template=self.template)

@@ -1,6 +1,6 @@
 """A pull's work, in a hidden folder from which a killed one goes on.
 
-    job        what is being made, so that work for anything else is thrown away
+    job        what is being made, so that nothing else is made from this work
     source/    the checkpoint's small files, each shard's header, and the shard in hand
     kept/      for each finished shard, those of its tensors that later ones are joined with
     bundle/    the bundle so far
@@ -8,16 +8,17 @@
 A shard is finished once it has a file in kept/.
 """
 
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE, Manifest, Precision, Source
 from gemkiln.errors import ExportError
+from gemkiln.store import disk_used
 from gemkiln_export.checkpoint.decoding import Decoded
 from gemkiln_export.checkpoint.folder import check_layout, read_checkpoint
 from gemkiln_export.checkpoint.schemes import SETTINGS
@@ -26,6 +27,7 @@ from gemkiln_export.checkpoint.tensors import (
     LENGTH_BYTES,
     find_places,
     header_size,
+    read_json,
     shard_names,
 )
 from gemkiln_export.disk import flush
@@ -39,6 +41,8 @@ SMALL_FILES = (
     *("tokenizer_config.json", TOKENIZER_FILE, TEMPLATE_FILE, INDEX_FILE),
 )
 COPIED_AT_ONCE = 1 << 24
+# What decides where each byte goes. The version does not, in a checkout that is updated.
+PACKAGE, LAYOUT_CODE = Path(__file__).parents[1], ("graphs/*.py", "weights/*.py", "pull/stages.py")
 
 # Called with what is being done, and the bytes done and due of downloading and writing together.
 OnProgress = Callable[[str, int, int], None]
@@ -91,7 +95,9 @@ class Transfer:
     @property
     def disk_size(self) -> int:
         """The most that the work adds to what is on the disk now."""
-        added = peak = sum(map(len, self.plan.documents.values()))
+        finished = sum(_written(stage) for shard, stage in self._work if shard.kept.exists())
+        begun = max(0, disk_used(self.bundle) - finished)  # which is only written over
+        added = peak = sum(map(len, self.plan.documents.values())) - begun
         for number, (shard, stage) in enumerate(self._work):
             if shard.kept.exists():
                 continue
@@ -99,7 +105,7 @@ class Transfer:
             peak = max(peak, added)
             added -= 0 if shard.cached else shard.remote.size - header_size(shard.path)
             added -= sum(self._kept_size(s) for _, s in self._work if s.last_reader == number)
-        return peak
+        return max(0, peak)
 
     def run(self, on_progress: OnProgress) -> Manifest:
         total = sum(s.remote.size * (not s.cached) + _written(stage) for s, stage in self._work)
@@ -129,14 +135,11 @@ class Transfer:
         for name in names:
             (self._source / name).unlink(missing_ok=True)
             if remote := self._repository.find(name):
-                if cached := self._repository.cached(remote):
-                    shutil.copyfile(cached, self._source / name)
-                else:
-                    self._repository.download(remote, self._source / name)
+                self._repository.fetch_small(remote, self._source / name)
 
     def _find_shard(self, name: str) -> RemoteFile:
         remote = self._repository.find(name)
-        if remote is None:
+        if not (remote and remote.size):
             raise ExportError(
                 f"{self._repository.name} has no {name}. Name a whole checkpoint in safetensors."
             )
@@ -144,20 +147,28 @@ class Transfer:
 
     def _begin(self, shards: list[RemoteFile], precision: Precision) -> None:
         """By content and not by commit, so that a new model card does not cost the work so far."""
-        config = (self._source / "config.json").read_text(errors="replace")
-        job = json.dumps([version("gemkiln"), precision, config, [vars(s) for s in shards]])
+        job = {
+            "source": self._repository.name,
+            "precision": precision,
+            "weights": _digest([self._source / "config.json"], repr(shards)),
+            "exporter": _digest(sorted(p for part in LAYOUT_CODE for p in PACKAGE.glob(part))),
+        }
         record = self._folder / "job"
-        if (
-            not record.exists()
-            or record.read_text(errors="replace") != job
-            or not self.bundle.exists()
-        ):
+        if not (record.exists() and self.bundle.exists()):
+            record.unlink(missing_ok=True)
             for path in self._source.glob("*.safetensors"):
                 path.unlink()
             for folder in (self._folder / "kept", self.bundle):
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
-            record.write_text(job)
+            record.write_text(json.dumps(job))
+        elif (begun := read_json(record)) != job:
+            if (begun.get("source"), begun.get("precision")) == (job["source"], precision):
+                raise ExportError("The model or gemkiln has changed since this pull began.")
+            raise ExportError(
+                f"An unfinished pull has this name. To resume it, pull {begun.get('source')} "
+                f"with --precision {begun.get('precision')}, or give this one another --name."
+            )
 
     def _with_header(self, remote: RemoteFile) -> Shard:
         path, kept = self._source / remote.name, self._folder / "kept" / remote.name
@@ -215,3 +226,7 @@ class Transfer:
 
 def _written(stage: Stage) -> int:
     return sum(region.size for region in stage.regions)
+
+
+def _digest(paths: list[Path], more: str = "") -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths)) + more.encode()).hexdigest()
