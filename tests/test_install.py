@@ -34,7 +34,7 @@ def repository(scratch):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_it_exports_chats_and_serves(scratch, repository, checkpoints, tmp_path, origin):
+def test_it_exports_chats_and_serves(scratch, repository, checkpoints, tmp_path, own_home, origin):
     tools = scratch / "clean env/bin"
     pip, gemkiln = [tools / "python", "-m", "pip"], tools / "gemkiln"
     package = f"git+{repository.as_uri()}"
@@ -52,6 +52,8 @@ def test_it_exports_chats_and_serves(scratch, repository, checkpoints, tmp_path,
         gemkiln, "verify", "model", "--against", checkpoints("wide"), cwd=tmp_path, expect=1
     )
     assert "needs PyTorch" in no_torch.stderr
+    first_run = run(gemkiln, "chat", "starter", "-p", "Spell kiln", cwd=tmp_path)
+    assert first_run.stdout == "Letters: K I L N\n"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with serving(tmp_path / "model", command=[gemkiln]) as address, direct.open(address) as page:
         assert b"Soft tokens per picture" in page.read()

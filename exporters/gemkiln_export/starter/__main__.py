@@ -14,7 +14,7 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument(
     "--updates", type=int, default=6500, help="0 keeps the checkpoint that is there"
 )
-parser.add_argument("--drafter-updates", type=int, default=600)
+parser.add_argument("--drafter-updates", type=int, default=400)
 parser.add_argument("--eager", action="store_true", help="slower, but needs no C++ compiler")
 given = parser.parse_args()
 

@@ -155,7 +155,8 @@ def drafter_loss(drafter: Any, target: Any, batch: Batch) -> Outcome:
             use_cache=False,
         ).last_hidden_state
         logits = drafter.lm_head(hidden[drafting])
-        loss = loss + cross_entropy(logits, labels[drafting]) / DRAFTS
+        if drafting.any():
+            loss = loss + cross_entropy(logits, labels[drafting]) / DRAFTS
         wrong.append(drafting.masked_scatter(drafting, logits.argmax(-1) != labels[drafting]))
         state = drafter.post_projection(hidden)
     return Outcome(loss, text, wrong[0])
