@@ -1,12 +1,13 @@
 """Time and memory for one long prompt, with the peak held against the memory plan.
 
-The plan is for the fullest case, so after the timed prompt this fills every page of the cache and
-reads the largest picture. Run it once for each length: a peak cannot be taken back.
+The plan is for the fullest case, so after the timed prompt this keeps every slot busy with others
+and reads the largest picture. Run it once for each length: a peak cannot be taken back.
 """
 
 import argparse
 import json
 import resource
+from typing import Any
 
 import numpy as np
 import psutil
@@ -26,6 +27,7 @@ def main() -> None:
     parser.add_argument("bundle")
     parser.add_argument("tokens", type=int)
     parser.add_argument("--cache-bits", type=int)
+    parser.add_argument("--slots", type=int, default=1)
     given = parser.parse_args()
     before = psutil.Process().memory_info().rss
 
@@ -34,7 +36,7 @@ def main() -> None:
 
     context = given.tokens + 1400
     with Appliance(
-        given.bundle, context=context, slots=1, cache_bits=given.cache_bits
+        given.bundle, context=context, slots=given.slots, cache_bits=given.cache_bits
     ) as appliance:
         history = [{"role": "user", "content": digits(0, given.tokens - TEMPLATE_TOKENS)}]
         first = appliance.chat(history, max_tokens=1, max_steps=3, seed=0).stats
@@ -51,11 +53,14 @@ def main() -> None:
         figures["second_turn_encoded"] = second.prompt_tokens - second.cached_tokens
         figures["second_turn_prefill_seconds"] = round(second.prefill_seconds, 2)
         picture = Image.effect_noise((1680, 1536), 80)
-        appliance.chat(
-            history, [picture], image_tokens=max(IMAGE_BUDGETS), max_tokens=1, max_steps=2
-        )
-        for seed in (1, 2):
-            appliance.chat(digits(seed, 1400), max_tokens=1, max_steps=1)
+        brief: dict[str, Any] = {
+            "max_tokens": 1,
+            "max_steps": 2,
+            "image_tokens": max(IMAGE_BUDGETS),
+        }
+        streams = [appliance.stream(digits(n + 1, 1400), **brief) for n in range(given.slots + 1)]
+        for stream in [*streams, appliance.stream(history, [picture], **brief)]:
+            list(stream)
         figures |= {"fullest_gb": peak(), "planned_gb": round(appliance.planned_memory / 1e9, 2)}
     print(json.dumps(figures, indent=1))
 

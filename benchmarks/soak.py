@@ -4,6 +4,7 @@ Every valid reply must equal that of the same request alone on a cold cache, and
 """
 
 import argparse
+import gc
 import json
 import sys
 import threading
@@ -33,8 +34,11 @@ MISTAKES: list[dict[str, Any]] = [
 
 
 OUTCOMES = {"answered", "cancelled", "mistake refused"}
-# Of resident memory over the second half; the first fills the caches.
-MOST_GROWTH_MB = 8
+# These fill the caches and the allocators, and are not counted.
+WARM_UP = range(10**6, 10**6 + 400)
+ROUNDS = 10
+# Over the second half. A request that stayed in memory would hold hundreds of Python's blocks.
+MOST_GROWTH_MB, MOST_BLOCKS_A_REQUEST = 8, 20
 
 
 @dataclass
@@ -42,14 +46,21 @@ class Result:
     outcomes: Counter[str] = field(default_factory=Counter)
     # Evidence that the run was a test of something.
     seen: Counter[str] = field(default_factory=Counter)
-    # After each tenth of the requests.
+    # After each round.
     resident_mb: list[float] = field(default_factory=list)
+    python_blocks: list[int] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        growth = self.resident_mb[-1] - self.resident_mb[len(self.resident_mb) // 2 - 1]
+        megabytes, blocks = (
+            each[-1] - each[ROUNDS // 2 - 1] for each in (self.resident_mb, self.python_blocks)
+        )
+        flat = (
+            megabytes <= MOST_GROWTH_MB
+            and blocks <= MOST_BLOCKS_A_REQUEST * self.outcomes.total() / 2
+        )
         tested = all(self.seen[kind] for kind in ("busy", "cached", "overlapped"))
-        return set(self.outcomes) == OUTCOMES and growth <= MOST_GROWTH_MB and tested
+        return set(self.outcomes) == OUTCOMES and flat and tested
 
 
 def request(number: int) -> dict[str, Any]:
@@ -98,7 +109,8 @@ def soak(requests: int, threads: int) -> Result:
             if number % 2:  # or else it is only dropped
                 stream.close()
             return "cancelled"
-        traces[number] = trace(events := list(stream))
+        events: list[Any] = list(stream)
+        traces[number] = trace(events)
         stats, ended = events[-1].stats, time.perf_counter()
         with lock:
             result.seen["cached"] += stats.cached_tokens > 8
@@ -106,24 +118,26 @@ def soak(requests: int, threads: int) -> Result:
             last_end = ended
         return "answered"
 
-    def patiently(number: int) -> None:
+    def patiently(number: int) -> str:
         while True:
             try:
-                outcome = send(number)
-                break
+                return send(number)
             except BusyError:
                 result.seen["busy"] += 1
-                time.sleep(0.2)
-        with lock:
-            result.outcomes[outcome] += 1
-            if result.outcomes.total() % max(1, requests // 10) == 0:
-                result.resident_mb.append(round(psutil.Process().memory_info().rss / 1e6, 1))
+                time.sleep(0.05)
 
     with (
         Appliance("starter", context=CONTEXT, max_queue=10) as appliance,
         ThreadPoolExecutor(threads) as pool,
     ):
-        list(pool.map(patiently, range(requests)))
+        list(pool.map(patiently, WARM_UP))
+        traces.clear()
+        result.seen.clear()
+        for first in range(ROUNDS):
+            result.outcomes.update(pool.map(patiently, range(first, requests, ROUNDS)))
+            gc.collect()
+            result.resident_mb.append(round(psutil.Process().memory_info().rss / 1e6, 1))
+            result.python_blocks.append(sys.getallocatedblocks())
     for number, expected in traces.items():
         with Appliance("starter", context=CONTEXT, slots=1) as alone:
             if trace(list(alone.stream(**request(number)))) != expected:

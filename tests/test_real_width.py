@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 from gemkiln import Appliance
 from tests.support.browser import Chat, chromium, serving
 from tests.support.small_models import picture
-from tests.support.tools import GEMKILN, run, shared
+from tests.support.tools import GEMKILN, ROOT, run, shared
 
 pytestmark = pytest.mark.real_width
 
@@ -55,6 +55,13 @@ def test_the_prompt_ids_are_the_published_ones(exported):
         reply = appliance.chat("What is the capital of France?", max_tokens=1, max_steps=1)
     expected = "2,105,2364,107,3689,563,506,5279,529,7001,236881,106,107,105,4368,107"
     assert ",".join(map(str, reply.prompt_ids)) == expected
+
+
+def test_the_peak_is_within_a_tenth_of_the_memory_plan(exported):
+    figures = json.loads(
+        run(sys.executable, ROOT / "benchmarks/long_context.py", exported[1], 600).stdout
+    )
+    assert figures["fullest_gb"] == pytest.approx(figures["planned_gb"], rel=0.1)
 
 
 def test_q4_verifies_within_8_gb(exported):

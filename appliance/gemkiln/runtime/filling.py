@@ -1,6 +1,5 @@
 """Denoises the gaps of one canvas together, around its pinned tokens."""
 
-
 from gemkiln.events import Filling, Step
 from gemkiln.prompt.gaps import GappedCanvas
 from gemkiln.prompt.vocabulary import Vocabulary

@@ -23,7 +23,7 @@ FLOAT_BYTES = 4
 # The sampler's own limits, in ops/cpu/sample.cc and soft_embedding.cc.
 SAMPLED_ROWS, SOFT_EMBEDDING_SEGMENTS = 256, 16
 # Measured: ONNX Runtime's sessions, and the tokenizer for each of its tokens.
-SESSION_BYTES, TOKEN_BYTES = 60_000_000, 800
+SESSION_BYTES, TOKEN_BYTES = 30_000_000, 1050
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,18 @@ class MemoryPlan:
 
     @property
     def workspace(self) -> int:
-        """Each graph keeps the most that it has needed, which its widest operator decides."""
+        """Each graph keeps the most that it has needed, which its widest operator decides.
+
+        The factors are fitted to measurements; benchmarks/long_context.py checks them.
+        """
         text, vision, picture = self.model.text, self.model.vision, max(IMAGE_BUDGETS)
         canvases = self.slots * self.model.denoising.canvas_length
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
         inner = text.mlp_width + text.experts_per_token * text.expert_width
-        backbone = (canvases + self.chunk_tokens + picture) * (6 * text.width + 3 * heads + inner)
+        backbone = (canvases + self.chunk_tokens + picture) * (4 * text.width + 2 * heads + inner)
         per_sampled_row = text.vocabulary + SOFT_EMBEDDING_SEGMENTS * text.width
         head = min(canvases, SAMPLED_ROWS) * per_sampled_row + 3 * canvases * text.width
-        per_patch = 9 * vision.patch_size**2 + 10 * vision.width + vision.mlp_width // 2
+        per_patch = 9 * vision.patch_size**2 + 8 * vision.width + vision.mlp_width // 2
         tower = picture * vision.pool_size**2 * per_patch + REMEMBERED_IMAGE_TOKENS * text.width
         return (
             FLOAT_BYTES * (backbone + head + tower) + SESSION_BYTES + TOKEN_BYTES * text.vocabulary

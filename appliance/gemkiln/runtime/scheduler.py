@@ -213,16 +213,7 @@ class Scheduler:
 
     def _fail(self, job: Job, error: Exception) -> None:
         traceback.clear_frames(error.__traceback__)  # they hold the whole batch
-        if not isinstance(error, GemkilnError):
-            cause, error = (
-                error,
-                GemkilnError(
-                    f"The model could not be run: {error}. "
-                    "If memory is short, use a shorter prompt or a lower image_tokens."
-                ),
-            )
-            error.__cause__ = cause
-        self._end(job, [error])
+        self._end(job, [error if isinstance(error, GemkilnError) else _explained(error)])
 
     def _end(self, job: Job, last_events: Iterable[object]) -> None:
         if table := self._tables.pop(job, None):
@@ -230,3 +221,12 @@ class Scheduler:
         with self._changed:
             self._running.remove(job)
         job.send([*last_events, None])  # only now, so that the caller's next request finds no queue
+
+
+def _explained(cause: Exception) -> GemkilnError:
+    error = GemkilnError(
+        f"The model could not be run: {cause}. "
+        "If memory is short, use a shorter prompt or a lower image_tokens."
+    )
+    error.__cause__ = cause
+    return error
