@@ -9,14 +9,20 @@ from tests.support.tools import ROOT
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_python_example_runs(page, bundles, tmp_path, monkeypatch, capsys):
+def test_the_python_examples_run_and_print_what_they_show(
+    page, bundles, tmp_path, monkeypatch, capsys
+):
     monkeypatch.setenv("GEMKILN_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(bundles(), tmp_path / "models/diffusiongemma")
     picture(30, 20).save("receipt.jpg")
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    exec(example, {})
-    assert capsys.readouterr().out.strip()
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
+        printed = capsys.readouterr().out
+        assert printed.strip()
+        assert all(shown in printed for shown in re.findall(r"print.*  # (.*)", example))
 
 
 def test_every_option_is_documented():
