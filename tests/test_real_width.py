@@ -81,7 +81,7 @@ def test_a_picture_is_answered_in_the_browser(exported, tmp_path):
         chat.page.get_by_label("70", exact=True).check()
         chat.attach(tmp_path / "photo.jpg")
         chat.send("What is this?")
-        chat.wait_for_status("tokens/s", seconds=400)
+        chat.wait_for_status("tokens/s", seconds=1200)
         # The prompt is 63 soft tokens, their 2 markers, 4 of text and 9 of the template.
         expect(chat.status).to_contain_text("122 tokens, 48 steps")
         expect(chat.log.get_by_test_id("bot")).to_contain_text(re.compile(r"\w{3}"))

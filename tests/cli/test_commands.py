@@ -17,7 +17,8 @@ OPTIONS = {"max_tokens": 40, "max_steps": 2, "seed": 5}
 def reply(bundle, prompt, images=None, **options):
     with Appliance(bundle) as appliance:
         text = appliance.chat(prompt, images, **OPTIONS, **options).text
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # As read from the command's output, where a newline follows.
+    return f"{text}\n".replace("\r\n", "\n").replace("\r", "\n")[:-1]
 
 
 def test_export_then_chat_with_pictures(checkpoints, tmp_path):

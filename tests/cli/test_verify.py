@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from gemkiln import GemkilnError
 from gemkiln.cli.main import app
 from gemkiln.recording import Recorder
-from gemkiln.runtime.runner import Runner
+from gemkiln.runtime.head import Head
 from gemkiln_export.export import export
 from gemkiln_export.reference.replay import replay
 from gemkiln_export.reference.streamed import streamed_model
@@ -62,10 +62,8 @@ def test_a_worse_quantiser_fails(checkpoints, tmp_path, monkeypatch):
 
 
 def test_a_fault_in_the_head_alone_fails(bundles, checkpoints, monkeypatch):
-    run_head = Runner._run_head
-    monkeypatch.setattr(
-        Runner, "_run_head", lambda self, hidden, rows: run_head(self, hidden / 2, rows)
-    )
+    sample = Head.sample
+    monkeypatch.setattr(Head, "sample", lambda self, hidden, rows: sample(self, hidden / 2, rows))
     result = verify(bundles("wide", "q4"), checkpoints("wide"), "--steps", "1")
     assert "its entropies are further" in str(result.exception)
 
@@ -80,7 +78,7 @@ def test_a_wrong_router_or_soft_embedding_fails(bundles, checkpoints, tmp_path, 
     export(str(source), tmp_path / "bundle", "q8")
     save_file(tensors | {name: -tensors[name]}, source / "model.safetensors")
     assert "its routes are further" in str(verify(tmp_path / "bundle", source).exception)
-    monkeypatch.setattr("gemkiln.runtime.runner.DROPPED_MASS", 1.0)
+    monkeypatch.setattr("gemkiln.runtime.head.DROPPED_MASS", 1.0)
     assert "its states are further" in str(
         verify(bundles("plain", "q8"), checkpoints("plain")).exception
     )
@@ -88,7 +86,7 @@ def test_a_wrong_router_or_soft_embedding_fails(bundles, checkpoints, tmp_path, 
 
 def test_another_template_is_refused(bundles, checkpoints, tmp_path):
     source = shutil.copytree(checkpoints("plain"), tmp_path / "source")
-    (source / "chat_template.jinja").write_text("{% generation %}other{%- endgeneration %}")
+    (source / "chat_template.jinja").write_text("{% generation %}{{ messages }}{%- endgeneration %}")
     assert "another chat_template.jinja" in str(verify(bundles("plain"), source).exception)
 
 

@@ -5,7 +5,7 @@ from scipy import special, stats
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from gemkiln.runtime import noise
-from gemkiln.runtime.runner import DROPPED_MASS
+from gemkiln.runtime.head import DROPPED_MASS
 from tests.support.operators import BF16, run_operator
 
 

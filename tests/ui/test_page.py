@@ -67,7 +67,7 @@ def test_pictures_are_read_at_the_chosen_budget_and_stay_in_the_conversation(
         expect(chat.log.locator("strong")).to_have_count(2)
     chunks = [segment for segment in appliance.segments if isinstance(segment, Chunk)]
     assert [span.end - span.start for c in chunks for span in c.images] == [70, 70, 140, 140]
-    last_prompt = [chunk for chunk in chunks if chunk.start == 0][-1].ids.tolist()
+    last_prompt = [token for c in chunks if c.table is chunks[-1].table for token in c.ids.tolist()]
     assert str(tokens("<|turn>model\nTwo **strips**.<turn|>"))[1:-1] in str(last_prompt)
 
 

@@ -60,7 +60,7 @@ class MemoryPlan:
         canvases = self.slots * self.model.denoising.canvas_length
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
         inner = text.mlp_width + text.experts_per_token * text.expert_width
-        backbone = (canvases + self.chunk_tokens + picture) * (8 * text.width + 4 * heads + inner)
+        backbone = (canvases + self.chunk_tokens + picture) * (4 * text.width + 2 * heads + inner)
         per_sampled_row = text.vocabulary + SOFT_EMBEDDING_SEGMENTS * text.width
         head = min(canvases, SAMPLED_ROWS) * per_sampled_row + 3 * canvases * text.width
         per_patch = 9 * vision.patch_size**2 + 8 * vision.width + vision.mlp_width // 2
