@@ -86,7 +86,9 @@ def test_a_wrong_router_or_soft_embedding_fails(bundles, checkpoints, tmp_path, 
 
 def test_another_template_is_refused(bundles, checkpoints, tmp_path):
     source = shutil.copytree(checkpoints("plain"), tmp_path / "source")
-    (source / "chat_template.jinja").write_text("{% generation %}{{ messages }}{%- endgeneration %}")
+    (source / "chat_template.jinja").write_text(
+        "{% generation %}{{ messages }}{%- endgeneration %}"
+    )
     assert "another chat_template.jinja" in str(verify(bundles("plain"), source).exception)
 
 
