@@ -239,10 +239,11 @@ def test_a_stop_at_any_flush_to_disk_is_resumed(hub, assert_stored, monkeypatch)
         if (left := left - 1) < 0:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(os, "fsync", stop)
     for allowed in itertools.count():
         left = allowed
-        pull(expect=130)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", stop)
+            pull(expect=130)
         if stored_models():
             break
     assert "already stored" in pull()
