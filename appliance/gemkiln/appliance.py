@@ -143,10 +143,8 @@ class Appliance:
         **options: Any,
     ) -> Filling:
         """Completes a text whose gaps are marked as [___], as the model's answer to `prompt`."""
-        chosen, canvas = (
-            read_options(options, FILL_OPTIONS),
-            read_gaps(text, self._prompts.vocabulary),
-        )
+        chosen = read_options(options, FILL_OPTIONS)
+        canvas = read_gaps(text, self._prompts.vocabulary)
         request = self._request(canvas.request() if prompt is None else prompt, images, chosen)
         return result_of(self._submit(Fill(request, canvas, self._prompts.vocabulary)), Filling)
 

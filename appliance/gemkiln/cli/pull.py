@@ -76,13 +76,7 @@ def pull(
 
     try:
         with progress_bar("Pulling", in_bytes=True) as update:
-            work = Pull(
-                destination,
-                chosen,
-                template and user_path(template),
-                approve,
-                lambda label, done, total: update(done, total, label),
-            )
+            work = Pull(destination, chosen, template and user_path(template), approve, update)
             manifest = work.from_folder(origin) if on_disk else work.from_hub(origin)
     except KeyboardInterrupt:
         if unfinished_pull(destination).exists():

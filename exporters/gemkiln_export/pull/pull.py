@@ -4,7 +4,6 @@ import shlex
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -97,7 +96,10 @@ class Pull:
         size = plan_bundle(checkpoint, self.precision).size
         self.approve(Needs(checkpoint.model, 0, size, size))
         return write_bundle(
-            checkpoint, self.destination, self.precision, partial(self.on_progress, "Exporting")
+            checkpoint,
+            self.destination,
+            self.precision,
+            lambda done, total: self.on_progress(done, total, "Exporting"),
         )
 
 

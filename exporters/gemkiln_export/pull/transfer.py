@@ -44,8 +44,8 @@ COPIED_AT_ONCE = 1 << 24
 # What decides where each byte goes. The version does not, in a checkout that is updated.
 PACKAGE, LAYOUT_CODE = Path(__file__).parents[1], ("graphs/*.py", "weights/*.py", "pull/stages.py")
 
-# Called with what is being done, and the bytes done and due of downloading and writing together.
-OnProgress = Callable[[str, int, int], None]
+# Called with the bytes done and due, of downloading and writing together, and what is being done.
+OnProgress = Callable[[int, int, str], None]
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Transfer:
         def advance(size: int) -> None:
             nonlocal done
             done += size
-            on_progress(label, done, total)
+            on_progress(done, total, label)
 
         for number, (shard, stage) in enumerate(self._work):
             if not shard.kept.exists():
@@ -127,7 +127,7 @@ class Transfer:
                 fill(self.bundle, stage.regions, advance)
                 self._mark_finished(shard, stage)
             self._let_go(number)
-        on_progress("Computing checksums", total, total)
+        on_progress(total, total, "Computing checksums")
         self.plan.write_documents(self.bundle)
         return self.plan.write_manifest(self.bundle)
 
