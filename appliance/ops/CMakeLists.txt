@@ -21,8 +21,8 @@ if(GEMKILN_WERROR)
 endif()
 
 add_library(kernels OBJECT
-  cpu/attention.cc cpu/experts.cc cpu/heads.cc cpu/linear.cc cpu/logits.cc cpu/sample.cc
-  cpu/soft_embedding.cc simd/dispatch.cc simd/scalar.cc)
+  cpu/attention.cc cpu/draw.cc cpu/experts.cc cpu/heads.cc cpu/linear.cc cpu/logits.cc
+  cpu/sample.cc cpu/soft_embedding.cc simd/dispatch.cc simd/scalar.cc)
 target_include_directories(kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 
 function(add_instruction_set source)
@@ -40,7 +40,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 add_library(gemkiln_ops MODULE
-  ort/attention_ops.cc ort/call.cc ort/matrix_ops.cc ort/register.cc ort/sample_op.cc)
+  ort/attention_ops.cc ort/call.cc ort/matrix_ops.cc ort/register.cc ort/head_ops.cc)
 target_link_libraries(gemkiln_ops PRIVATE kernels)
 install(TARGETS gemkiln_ops LIBRARY DESTINATION gemkiln/runtime)
 

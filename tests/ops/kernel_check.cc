@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/attention.h"
+#include "cpu/draw.h"
 #include "cpu/experts.h"
 #include "cpu/sample.h"
 #include "simd/bf16.h"
@@ -123,6 +124,28 @@ Floats check_sample(const Machine& machine) {
   return out;
 }
 
+template <typename T>
+Floats check_next_token(const Machine& machine) {
+  constexpr int kTokens = 601, kWidth = 75;
+  const std::vector<T> table = normal<T>(kTokens * kWidth, 0.3f);
+  Floats all;
+  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 11}) {
+    Floats logits(rows * kTokens);
+    stream_logits(machine, normal(rows * kWidth).data(), rows,
+                  {table.data(), sizeof(T) == 2, kTokens, kWidth}, 30, logits.data());
+    const Floats temperature(rows, 0.8f), top_p(rows, 0.9f);
+    const std::vector<int32_t> top_k(rows, 20), allowed(rows * divide_up(kTokens, 32), -0x5A5A5A5A);
+    const std::vector<uint64_t> counters(rows, 1 << 16);
+    std::vector<int32_t> drawn(rows);
+    draw_rows(machine, logits.data(), rows, kTokens,
+              {temperature.data(), top_k.data(), top_p.data(), counters.data(), allowed.data()},
+              drawn.data());
+    all.insert(all.end(), logits.begin(), logits.end());
+    all.insert(all.end(), drawn.begin(), drawn.end());
+  }
+  return all;
+}
+
 struct Check {
   const char* name;
   Floats (*run)(const Machine&);
@@ -141,6 +164,8 @@ constexpr Check kChecks[] = {
     {"attention fp32", check_attention<float>, 1e-5f},
     {"sample bf16", check_sample<Bf16>, 1e-4f},
     {"sample fp32", check_sample<float>, 1e-4f},
+    {"next token bf16", check_next_token<Bf16>, 1e-4f},
+    {"next token fp32", check_next_token<float>, 1e-4f},
 };
 
 Floats run(const Check& check, const Kernels& kernels) {

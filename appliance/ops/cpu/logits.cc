@@ -1,5 +1,5 @@
-// The table is too large to repack, so the roles are swapped: the hidden states are packed into
-// panels, the table's rows are broadcast, and each tile of logits is transposed on the way out.
+// The table is too large to repack, so for a canvas the roles are swapped: the hidden states are
+// packed into panels, the table's rows are broadcast, and each tile is transposed on the way out.
 #include "cpu/logits.h"
 
 #include "simd/bf16.h"
@@ -75,6 +75,21 @@ void compute_logits(const Machine& machine, const float* hidden, int rows, const
       kernels.product_f32(tokens, end - begin, packed + first * width, kPanel, width, tile, kPanel,
                           false);
     });
+  });
+}
+
+void stream_logits(const Machine& machine, const float* hidden, int rows, const Table& table,
+                   float soft_cap, float* logits) {
+  const Kernels& kernels = machine.kernels;
+  machine.for_ranges(table.tokens, 4 * kTokensPerTask, [&](int begin, int end) {
+    const auto multiply = [&]<typename T>(Dots<T>* dots) {
+      dots(hidden, rows, static_cast<const T*>(table.data) + size_t(begin) * table.width,
+           end - begin, table.width, logits + begin, table.tokens);
+    };
+    table.bf16 ? multiply(kernels.dots_bf16) : multiply(kernels.dots_f32);
+    for (size_t row = 0; soft_cap > 0 && row < size_t(rows); ++row) {
+      kernels.soft_cap(logits + row * table.tokens + begin, end - begin, soft_cap);
+    }
   });
 }
 

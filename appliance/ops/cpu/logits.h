@@ -18,4 +18,8 @@ struct Table {
 void compute_logits(const Machine& machine, const float* hidden, int rows, const Table& table,
                     bool allow_bf16, float* logits, size_t stride);
 
+// logits[rows][tokens], soft-capped, for so few rows that reading the table is the whole cost.
+void stream_logits(const Machine& machine, const float* hidden, int rows, const Table& table,
+                   float soft_cap, float* logits);
+
 }  // namespace gemkiln

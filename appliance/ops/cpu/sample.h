@@ -5,9 +5,6 @@
 
 namespace gemkiln {
 
-// A draw picks one of these blocks of the vocabulary by its mass, then a token within it.
-inline constexpr int kDrawBlock = 512;
-
 // One entry per row.
 struct SampleSettings {
   const float* temperature;       // for the entropy and the soft embedding

@@ -1,4 +1,4 @@
-// SplitHeads and MaskedAttention. docs/operators.md describes their inputs.
+// SplitHeads, MaskedAttention and SharedAttention. docs/operators.md describes their inputs.
 #include "cpu/attention.h"
 #include "ort/call.h"
 
@@ -39,17 +39,22 @@ T* updated(const Call& call, size_t output, const Tensor& cache) {
 }
 
 template <typename T>
+std::pair<Tensor, Tensor> cache_inputs(const Call& call, size_t first, const HeadShape& shape) {
+  require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0,
+          "the query heads must be a multiple of the key heads");
+  const int stored = shape.size + Pages<T>::kScaleBytes;
+  const Tensor keys = call.input(first, {kAnySize, shape.kv_heads, stored, kPage});
+  return {keys, call.input(first + 1, {keys.size(0), shape.kv_heads, kPage, stored})};
+}
+
+template <typename T>
 Compute create_attention(const Attributes&) {
   return [](const Call& call) {
     const Tensor queries = call.input(0, {kAnySize, kAnySize, kAnySize});
     const int count = queries.size(0);
     const Tensor keys = call.input(1, {count, kAnySize, queries.size(2)});
     const HeadShape shape{queries.size(1), keys.size(1), queries.size(2)};
-    require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0,
-            "the query heads must be a multiple of the key heads");
-    const int stored = shape.size + Pages<T>::kScaleBytes;
-    const Tensor key_cache = call.input(3, {kAnySize, shape.kv_heads, stored, kPage});
-    const Tensor value_cache = call.input(4, {key_cache.size(0), shape.kv_heads, kPage, stored});
+    const auto [key_cache, value_cache] = cache_inputs<T>(call, 3, shape);
     const Tensor table = call.input(5, {kAnySize, kAnySize});
     const AttentionRows rows{.count = count,
                              .queries = queries.as<float>(),
@@ -68,6 +73,42 @@ Compute create_attention(const Attributes&) {
     attend(call.machine, rows, shape, cache,
            call.output<float>(0, {count, shape.heads * shape.size}));
   };
+}
+
+// Reads another model's cache. Having no cache among its outputs, it never copies one.
+template <typename T>
+Compute create_shared_attention(const Attributes&) {
+  return [](const Call& call) {
+    const Tensor queries = call.input(0, {kAnySize, kAnySize, kAnySize});
+    const int count = queries.size(0);
+    const int kv_heads = call.input(1, Shape(4, kAnySize)).size(1);
+    const HeadShape shape{queries.size(1), kv_heads, queries.size(2)};
+    const auto [keys, values] = cache_inputs<T>(call, 1, shape);
+    const Tensor table = call.input(3, {count, kAnySize});
+    const int32_t* ranges = call.input(4, {count, 2}).as<int32_t>();
+    std::vector<int32_t> sequences(count), none(count);
+    std::vector<Visible> visible(count);
+    for (int row = 0; row < count; ++row) {
+      sequences[row] = row;
+      visible[row] = {ranges[2 * row], ranges[2 * row + 1], 0, 0};
+    }
+    const auto pages = [](const Tensor& cache) { return const_cast<T*>(cache.as<T>()); };
+    attend<T>(call.machine,
+              {count, queries.as<float>(), nullptr, nullptr, none.data(), sequences.data(),
+               none.data(), visible.data()},
+              shape,
+              {pages(keys), pages(values), keys.size(0), table.as<int32_t>(), count, table.size(1)},
+              call.output<float>(0, {count, shape.heads * shape.size}));
+  };
+}
+
+template <typename T>
+Operator shared_attention_operator(Type cache) {
+  using enum Type;
+  return {"SharedAttention",
+          {kFloat, cache, cache, kInt32, kInt32},
+          {kFloat},
+          create_shared_attention<T>};
 }
 
 template <typename T>
@@ -89,7 +130,10 @@ std::vector<Operator> attention_operators() {
            create_split_heads},
           attention_operator<float>(kFloat),
           attention_operator<Bf16>(kBf16),
-          attention_operator<int8_t>(kInt8)};
+          attention_operator<int8_t>(kInt8),
+          shared_attention_operator<float>(kFloat),
+          shared_attention_operator<Bf16>(kBf16),
+          shared_attention_operator<int8_t>(kInt8)};
 }
 
 }  // namespace gemkiln::ort

@@ -70,6 +70,6 @@ struct Operator {
 
 std::vector<Operator> attention_operators();
 std::vector<Operator> matrix_operators();
-std::vector<Operator> sample_operators();
+std::vector<Operator> head_operators();
 
 }  // namespace gemkiln::ort

@@ -72,7 +72,7 @@ Domain* create_domain(const Api& api) {
   Domain* domain;
   check(api, api.CreateCustomOpDomain("ai.gemkiln", &domain));
   auto* registered = new std::deque<Registered>;
-  for (const auto& family : {attention_operators(), matrix_operators(), sample_operators()}) {
+  for (const auto& family : {attention_operators(), matrix_operators(), head_operators()}) {
     for (const Operator& op : family) {
       check(api, api.CustomOpDomain_Add(domain, &registered->emplace_back(api, op)));
     }

@@ -53,6 +53,10 @@ using QuantizedProduct = void(const ActivationBlock* const* rows, int count,
 template <typename T>
 using FloatProduct = void(const float* const* rows, int count, const T* panel, size_t panel_stride,
                           int depth, float* out, size_t out_stride, bool accumulate);
+// out[row * out_stride + token] = rows[row] . table[token], with both stored row by row.
+template <typename T>
+using Dots = void(const float* rows, int count, const T* table, int tokens, int width, float* out,
+                  size_t out_stride);
 template <typename T>
 using AddRows = void(const T* table, size_t stride, const int32_t* ids, const float* weights,
                      int count, float* sum, int width);
@@ -66,6 +70,8 @@ struct Kernels {
   // Both sides in bf16, the panel as [depth / 2][kPanel][2]. Null without such an instruction.
   void (*product_pairs)(const Bf16* rows, size_t stride, int count, const Bf16* panel, int depth,
                         float* out);
+  Dots<float>* dots_f32;
+  Dots<Bf16>* dots_bf16;
   AddRows<float>* add_rows_f32;
   AddRows<Bf16>* add_rows_bf16;
   void (*quantize)(const float* x, int blocks, int zero, ActivationBlock* out);

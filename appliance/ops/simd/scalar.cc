@@ -48,6 +48,18 @@ void float_product(const float* const* rows, int count, const T* panel, size_t p
 }
 
 template <typename T>
+void dots(const float* rows, int count, const T* table, int tokens, int width, float* out,
+          size_t out_stride) {
+  for (int token = 0; token < tokens; ++token, table += width) {
+    for (size_t row = 0; row < size_t(count); ++row) {
+      double sum = 0;
+      for (int i = 0; i < width; ++i) sum += rows[row * width + i] * to_float(table[i]);
+      out[row * out_stride + token] = sum;
+    }
+  }
+}
+
+template <typename T>
 void add_rows(const T* table, size_t stride, const int32_t* ids, const float* weights, int count,
               float* sum, int width) {
   for (int entry = 0; entry < count; ++entry) {
@@ -134,6 +146,8 @@ Kernels scalar_kernels() {
           .product_f32 = float_product<float>,
           .product_bf16 = float_product<Bf16>,
           .product_pairs = nullptr,
+          .dots_f32 = dots<float>,
+          .dots_bf16 = dots<Bf16>,
           .add_rows_f32 = add_rows<float>,
           .add_rows_bf16 = add_rows<Bf16>,
           .quantize = quantize,

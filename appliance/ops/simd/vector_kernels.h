@@ -66,6 +66,44 @@ void float_product(const float* const* rows, int count, const T* panel, size_t p
   });
 }
 
+template <int Rows, int Tokens, typename T>
+void dots_tile(const float* rows, const T* table, size_t width, float* out, size_t out_stride) {
+  constexpr size_t kAheadBytes = 8192;
+  const char* ahead = reinterpret_cast<const char*>(table + Tokens * width) + kAheadBytes;
+  Vec sums[Rows][Tokens] = {};
+  for_each_vector(width, [&](size_t i, auto lanes) __attribute__((always_inline)) {
+    __builtin_prefetch(ahead + i * Tokens * sizeof(T), 0, 2);
+    Vec weights[Tokens];
+    GEMKILN_UNROLL
+    for (int t = 0; t < Tokens; ++t) weights[t] = lanes.read(table + t * width + i);
+    GEMKILN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec x = lanes.read(rows + r * width + i);
+      GEMKILN_UNROLL
+      for (int t = 0; t < Tokens; ++t) sums[r][t] = fma(x, weights[t], sums[r][t]);
+    }
+  });
+  GEMKILN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    GEMKILN_UNROLL
+    for (int t = 0; t < Tokens; ++t) out[r * out_stride + t] = sum_lanes(sums[r][t]);
+  }
+}
+
+template <typename T>
+void dots(const float* rows, int count, const T* table, int tokens, int width, float* out,
+          size_t out_stride) {
+  for (int token = 0; token < tokens; token += 2) {
+    with_height<2>(tokens - token > 1 ? 2 : 1, token, [&](auto together, size_t at) {
+      for_each_tile<kFloatRows>(count, [&](auto height, size_t first) {
+        dots_tile<height.rows, decltype(together)::rows>(rows + first * width, table + at * width,
+                                                         width, out + first * out_stride + at,
+                                                         out_stride);
+      });
+    });
+  }
+}
+
 template <int Vectors, typename T, typename Lanes>
 inline void add_columns(const T* table, size_t stride, const int32_t* ids, const float* weights,
                         int count, float* sum, Lanes lanes) {
@@ -101,6 +139,8 @@ inline Kernels vector_kernels(const char* name) {
           .product_f32 = float_product<float>,
           .product_bf16 = float_product<Bf16>,
           .product_pairs = nullptr,
+          .dots_f32 = dots<float>,
+          .dots_bf16 = dots<Bf16>,
           .add_rows_f32 = add_rows<float>,
           .add_rows_bf16 = add_rows<Bf16>,
           .quantize = quantize,
