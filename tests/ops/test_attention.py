@@ -140,3 +140,14 @@ def test_row_data_that_points_outside_is_refused(row, column, value, message):
     batch.rows[row, column] = value
     with pytest.raises(Exception, match=message):
         batch.run()
+
+
+@cache_types
+@pytest.mark.parametrize("shape", [(4, 2, 256), (3, 3, 7)])
+def test_shared_attention_reads_what_masked_attention_wrote(instruction_set, dtype, shape):
+    batch, rows = Batch(*shape, dtype), [0, 50, 170]
+    mixed, (keys, values) = batch.run()
+    inputs = [batch.queries[rows], keys.transpose(0, 2, 3, 1), values.transpose(0, 2, 1, 3)]
+    inputs += [batch.table[batch.rows[rows, 1]], batch.rows[rows, 3:5]]
+    [shared] = run_operator("SharedAttention", inputs, [np.float32])
+    np.testing.assert_array_equal(shared, mixed[rows])

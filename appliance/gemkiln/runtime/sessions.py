@@ -19,6 +19,7 @@ import onnxruntime
 from gemkiln.bundle.contract import Port, Signature
 from gemkiln.bundle.manifest import damaged
 from gemkiln.errors import GemkilnError
+from gemkiln.runtime.huge_pages import prefer_huge_pages
 
 # For a program that imported ONNX Runtime before gemkiln.
 onnxruntime.disable_telemetry_events()
@@ -109,6 +110,7 @@ def open_graph(path: Path, signature: Signature, threads: int, *, retyped: bool 
             f"ONNX Runtime could not load {path}: {error}. "
             "Free some memory, or export the bundle again."
         ) from error
+    prefer_huge_pages(path.parent)
     _check_ports(path, signature.inputs, session.get_inputs())
     _check_ports(path, signature.outputs, session.get_outputs())
     return session

@@ -113,6 +113,14 @@ class BatchPages {
   std::map<int, int> first_page_;
 };
 
+// The products walk a tile in strides, so with few queries they would wait on memory. These are
+// reads in order, since a processor may drop a burst of prefetches.
+template <typename T>
+void pull_in(const T* data, int count) {
+  const volatile char* bytes = reinterpret_cast<const char*>(data);
+  for (int at = 0; at < count * int(sizeof(T)); at += 64) bytes[at];
+}
+
 // The running softmax of one run's queries on one key head. A key that a query does not see adds
 // an exact zero, so its result is the same in any run.
 template <typename T>
@@ -148,6 +156,10 @@ class Accumulator {
   void add(const Tile<T>& tile, int index, Span all, Span select(const Visible&)) {
     const auto product = float_product<T>(kernels_);
     const Span used = all.within_page(index);
+    if (count_ < kQueriesPerTask) {
+      pull_in(tile.keys, shape_.size * kPage);
+      pull_in(tile.values + used.begin * shape_.size, (used.end - used.begin) * shape_.size);
+    }
     for (int key = used.begin / kPanel * kPanel; key < used.end; key += kPanel) {
       product(queries_.data(), count_, tile.keys + key, kPage, shape_.size, scores_ + key, kPage,
               false);

@@ -1,5 +1,6 @@
 #include "cpu/draw.h"
 
+#include <cfloat>
 #include <cmath>
 
 #include "cpu/noise.h"
@@ -7,9 +8,29 @@
 namespace gemkiln {
 namespace {
 
+// At least `count` weights reach this, since a block's largest is no less than its mean.
+float reached_by(const Weights& weights, size_t count) {
+  if (count > weights.blocks.size() || std::isnan(weights.total)) return 0;
+  std::vector<float> masses = weights.blocks;
+  std::ranges::nth_element(masses, masses.end() - count);
+  return *(masses.end() - count) / (2 * kDrawBlock);
+}
+
+// The search for a threshold passes 31 times over these, which are usually few.
+Weights from_floor(const Weights& weights, float floor) {
+  thread_local Scratch scratch;
+  Weights kept{scratch.take<float>(weights.count), 0, {}};
+  for (int token = 0; token < weights.count; ++token) {
+    kept.values[kept.count] = weights.values[token];
+    kept.count += weights.values[token] >= floor;
+  }
+  return kept;
+}
+
 template <typename Allowed>
-void drop_tail(const Kernels& kernels, Weights& weights, const Allowed& allowed) {
-  const float threshold = highest_threshold(kernels, weights, 0, 1, 31, allowed);
+void drop_tail(const Kernels& kernels, Weights& weights, const Weights& candidates,
+               const Allowed& allowed) {
+  const float threshold = highest_threshold(kernels, candidates, 0, 1, 31, allowed);
   weights.total = 0;
   for (size_t block = 0; block < weights.blocks.size(); ++block) {
     float* values = weights.values + block * kDrawBlock;
@@ -72,11 +93,14 @@ int draw_shaped(const Kernels& kernels, const float* logits, int count, float pe
   Weights weights =
       exponentiate(kernels, logits, count, peak, shaping.temperature, scratch.take<float>(count));
   if (shaping.top_k > 0 && shaping.top_k < count) {
-    drop_tail(kernels, weights, [&](Tail tail) { return tail.count <= count - shaping.top_k; });
+    const Weights likely = from_floor(weights, reached_by(weights, shaping.top_k));
+    drop_tail(kernels, weights, likely,
+              [&](Tail tail) { return tail.count <= likely.count - shaping.top_k; });
   }
   if (shaping.top_p < 1) {
     const double spare = (1.0 - shaping.top_p) * weights.total;
-    drop_tail(kernels, weights, [&](Tail tail) { return tail.mass <= spare; });
+    drop_tail(kernels, weights, from_floor(weights, FLT_MIN),
+              [&](Tail tail) { return tail.mass <= spare; });
   }
   return draw(weights, counter);
 }

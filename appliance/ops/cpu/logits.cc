@@ -81,9 +81,16 @@ void compute_logits(const Machine& machine, const float* hidden, int rows, const
 void stream_logits(const Machine& machine, const float* hidden, int rows, const Table& table,
                    float soft_cap, float* logits) {
   const Kernels& kernels = machine.kernels;
+  thread_local Scratch scratch;
+  float* placed = scratch.take<float>(size_t(rows) * table.width);
+  for (size_t at = 0; at < size_t(rows) * table.width; at += table.width) {
+    for (int i = 0; i < table.width; ++i) {
+      placed[at + (table.bf16 ? dot_place<Bf16>(i, table.width) : i)] = hidden[at + i];
+    }
+  }
   machine.for_ranges(table.tokens, 4 * kTokensPerTask, [&](int begin, int end) {
     const auto multiply = [&]<typename T>(Dots<T>* dots) {
-      dots(hidden, rows, static_cast<const T*>(table.data) + size_t(begin) * table.width,
+      dots(placed, rows, static_cast<const T*>(table.data) + size_t(begin) * table.width,
            end - begin, table.width, logits + begin, table.tokens);
     };
     table.bf16 ? multiply(kernels.dots_bf16) : multiply(kernels.dots_f32);

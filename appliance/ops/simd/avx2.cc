@@ -7,7 +7,7 @@ namespace {
 
 using Vec = __m256;
 constexpr int kLanes = 8;
-constexpr int kFloatRows = 6, kFloatVectors = 2, kQuantizedRows = 4;
+constexpr int kFloatRows = 6, kFloatVectors = 2, kQuantizedRows = 5;
 
 inline Vec splat(float value) { return _mm256_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -33,50 +33,34 @@ inline __m256i load_codes(const uint8_t* codes) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes));
 }
 
-inline __m256i widen_pairs(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
+inline __m256i widen_pairs(__m256i x, int16_t factor = 1) {
+  return _mm256_madd_epi16(x, _mm256_set1_epi16(factor));
+}
 
-// Dot products of one block with columns [column, column + 8) and the 8 that lie 16 further on.
-// With 4-bit codes a whole block fits 16-bit sums: 16 * 15 * 127 < 2^15.
-template <int Rows>
-inline void block_dots(const ActivationBlock* const* rows, int b, const WeightBlock<4>& weights,
-                       int column, __m256i (&dots)[Rows][2]) {
+// Written as assembly because GCC copies the accumulators around the intrinsics, and spills them.
+inline __m256i add_pairs(__m256i sum, __m256i weights, __m256i codes) {
+  __m256i pairs;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+      : "+x"(sum), "=x"(pairs)
+      : "x"(weights), "x"(codes));
+  return sum;
+}
+
+// One block's dot products with the low and the high nibbles of 32 bytes in each group. They fit
+// 16-bit sums, as 16 * 15 * 127 < 2^15; whole bytes would saturate even a pair's.
+template <int Rows, int Bits>
+inline void nibble_dots(const ActivationBlock* const* rows, int b, const WeightBlock<Bits>& weights,
+                        int first_byte, __m256i (&dots)[Rows][2]) {
   const __m256i nibble = _mm256_set1_epi8(15);
-#pragma GCC unroll 1  // unrolled, the sums spill out of the 16 registers
+  GEMKILN_UNROLL
   for (int group = 0; group < kBlock / 4; ++group) {
-    const __m256i both = load_codes(weights.codes[group] + 4 * column);
-    const __m256i left = both & nibble, right = _mm256_srli_epi16(both, 4) & nibble;
+    const __m256i both = load_codes(weights.codes[group] + first_byte);
+    const __m256i low = both & nibble, high = _mm256_srli_epi16(both, 4) & nibble;
     GEMKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const __m256i codes = _mm256_set1_epi32(four_codes(rows[r][b], group));
-      dots[r][0] = _mm256_add_epi16(dots[r][0], _mm256_maddubs_epi16(left, codes));
-      dots[r][1] = _mm256_add_epi16(dots[r][1], _mm256_maddubs_epi16(right, codes));
-    }
-  }
-  GEMKILN_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    const __m256i bias = _mm256_set1_epi32(rows[r][b].bias);
-    dots[r][0] = _mm256_add_epi32(widen_pairs(dots[r][0]), bias);
-    dots[r][1] = _mm256_add_epi32(widen_pairs(dots[r][1]), bias);
-  }
-}
-
-// Unsigned 8-bit codes would saturate a pair's sum, so the sign moves to the activation.
-template <int Rows>
-inline void block_dots(const ActivationBlock* const* rows, int b, const WeightBlock<8>& weights,
-                       int column, __m256i (&dots)[Rows][2]) {
-#pragma GCC unroll 1  // unrolled, the sums spill out of the 16 registers
-  for (int group = 0; group < kBlock / 4; ++group) {
-    GEMKILN_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const __m256i weight =
-          load_codes(weights.codes[group] + 4 * column + 64 * side) ^ _mm256_set1_epi8(-128);
-      const __m256i size = _mm256_abs_epi8(weight);
-      GEMKILN_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const __m256i codes = _mm256_set1_epi32(four_codes(rows[r][b], group));
-        const __m256i pairs = _mm256_maddubs_epi16(size, _mm256_sign_epi8(codes, weight));
-        dots[r][side] = _mm256_add_epi32(dots[r][side], widen_pairs(pairs));
-      }
+      dots[r][0] = add_pairs(dots[r][0], low, codes);
+      dots[r][1] = add_pairs(dots[r][1], high, codes);
     }
   }
 }
@@ -86,18 +70,23 @@ void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>*
                     float* out, Prefetch prefetch) {
   Vec sums[Rows][kPanel / kLanes] = {};
   for (int b = 0; b < blocks; ++b) {
-    advance(prefetch);
-    for (int half = 0; half < 2; ++half) {
+    const auto add = [&](int r, int v, __m256i dot) {
+      const ActivationBlock& x = rows[r][b];
+      const Vec whole = _mm256_cvtepi32_ps(_mm256_add_epi32(dot, _mm256_set1_epi32(x.bias)));
+      sums[r][v] = fma(whole, load(panel[b].scales + v * kLanes) * x.scale, sums[r][v]);
+    };
+    constexpr int kParts = Bits / 2;
+    for (int v = 0; v < kParts; ++v) {
+      advance(prefetch, v, kParts);
       __m256i dots[Rows][2] = {};
-      block_dots<Rows>(rows, b, panel[b], half * kLanes, dots);
+      nibble_dots<Rows>(rows, b, panel[b], 32 * v, dots);
       GEMKILN_UNROLL
-      for (int side = 0; side < 2; ++side) {
-        const int v = half + 2 * side;
-        const Vec scales = load(panel[b].scales + v * kLanes);
-        GEMKILN_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          sums[r][v] =
-              fma(_mm256_cvtepi32_ps(dots[r][side]), scales * rows[r][b].scale, sums[r][v]);
+      for (int r = 0; r < Rows; ++r) {
+        if constexpr (Bits == 4) {
+          add(r, v, widen_pairs(dots[r][0]));
+          add(r, v + 2, widen_pairs(dots[r][1]));
+        } else {
+          add(r, v, _mm256_add_epi32(widen_pairs(dots[r][0]), widen_pairs(dots[r][1], 16)));
         }
       }
     }

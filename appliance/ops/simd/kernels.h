@@ -28,12 +28,6 @@ struct ActivationBlock {
   int32_t bias;  // -kZero * sum(codes): cancels the offset of unsigned weight codes
 };
 
-// Memory that a kernel pulls towards the cache while it computes: `lines` cache lines per block.
-struct Prefetch {
-  const char* next;
-  int lines;
-};
-
 struct ExpSums {
   float weights;    // sum of e^z
   float exponents;  // sum of z * e^z
@@ -53,7 +47,19 @@ using QuantizedProduct = void(const ActivationBlock* const* rows, int count,
 template <typename T>
 using FloatProduct = void(const float* const* rows, int count, const T* panel, size_t panel_stride,
                           int depth, float* out, size_t out_stride, bool accumulate);
-// out[row * out_stride + token] = rows[row] . table[token], with both stored row by row.
+// The inputs in 32 words of a table. In bf16 a word holds two, so each whole run of a row's inputs
+// is given as its even ones and then its odd ones, which spares the kernels a shuffle.
+template <typename T>
+inline constexpr int kDotRun = 32 * sizeof(float) / sizeof(T);
+
+template <typename T>
+static constexpr int dot_place(int input, int width) {
+  const int within = input % kDotRun<T>, run = input - within;
+  const bool split = sizeof(T) == sizeof(Bf16) && run + kDotRun<T> <= width;
+  return split ? run + within / 2 + within % 2 * 32 : input;
+}
+
+// out[row * out_stride + token] = rows[row] . table[token], with each input at its dot_place.
 template <typename T>
 using Dots = void(const float* rows, int count, const T* table, int tokens, int width, float* out,
                   size_t out_stride);

@@ -53,7 +53,8 @@ void dots(const float* rows, int count, const T* table, int tokens, int width, f
   for (int token = 0; token < tokens; ++token, table += width) {
     for (size_t row = 0; row < size_t(count); ++row) {
       double sum = 0;
-      for (int i = 0; i < width; ++i) sum += rows[row * width + i] * to_float(table[i]);
+      for (int i = 0; i < width; ++i)
+        sum += rows[row * width + dot_place<T>(i, width)] * to_float(table[i]);
       out[row * out_stride + token] = sum;
     }
   }

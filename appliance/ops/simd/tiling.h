@@ -38,10 +38,32 @@ inline int32_t four_codes(const ActivationBlock& block, int group) {
   return codes;
 }
 
-inline void advance(Prefetch& prefetch) {
-  for (int line = 0; line < prefetch.lines; ++line, prefetch.next += 64) {
-    __builtin_prefetch(prefetch.next, 0, 2);
+// Memory that a kernel pulls towards the cache while it computes, a line at a time. It goes along
+// four quarters in turn, as memory serves several streams faster than one.
+struct Prefetch {
+  Prefetch(const void* data, size_t bytes)
+      : begin(static_cast<const char*>(data)), quarter((bytes + 255) / 256 * 64) {}
+
+  void fetch(size_t line) const {
+    __builtin_prefetch(begin + line % 4 * quarter + line / 4 * 64, 0, 2);
   }
+
+  void fetch_four() {
+    GEMKILN_UNROLL
+    for (size_t stream = 0; stream < 4; ++stream)
+      __builtin_prefetch(begin + stream * quarter, 0, 2);
+    begin += 64;
+  }
+
+  const char* begin;
+  size_t quarter;
+  size_t done = 0;
+  int lines = 0;  // for each block of weights
+};
+
+// One block's lines, or one of several parts of them: a long burst would stall the arithmetic.
+inline void advance(Prefetch& prefetch, int part = 0, int parts = 1) {
+  for (int line = part; line < prefetch.lines; line += parts) prefetch.fetch(prefetch.done++);
 }
 
 }  // namespace

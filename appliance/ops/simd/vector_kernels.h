@@ -19,39 +19,40 @@ void quantized_product(const ActivationBlock* const* rows, int count,
   const int share = (kLines + tiles - 1) / tiles;
   int fetched = 0;
   for_each_tile<kQuantizedRows>(count, [&](auto height, int first) {
-    const int lines = fetched + share <= kLines ? share : kLines - fetched;
-    const Prefetch prefetch{static_cast<const char*>(next_panel) + fetched * blocks * 64, lines};
+    Prefetch prefetch(next_panel, blocks * sizeof(WeightBlock<Bits>));
+    prefetch.done = fetched * blocks;
+    prefetch.lines = fetched + share <= kLines ? share : kLines - fetched;
     quantized_tile<Bits, height.rows>(rows + first, panel, blocks, out + first * kPanel, prefetch);
-    fetched += lines;
+    fetched += prefetch.lines;
   });
 }
 
-template <int Rows, typename T>
+template <int Rows, int Vectors, typename T>
 void float_tile(const float* const* rows, const T* panel, size_t panel_stride, int depth,
                 float* out, size_t out_stride, bool accumulate) {
-  Vec sums[Rows][kFloatVectors];
+  Vec sums[Rows][Vectors];
   GEMKILN_UNROLL
   for (int r = 0; r < Rows; ++r) {
     GEMKILN_UNROLL
-    for (int v = 0; v < kFloatVectors; ++v) {
+    for (int v = 0; v < Vectors; ++v) {
       sums[r][v] = accumulate ? load(out + r * out_stride + v * kLanes) : Vec{};
     }
   }
   for (int i = 0; i < depth; ++i, panel += panel_stride) {
-    Vec weights[kFloatVectors];
+    Vec weights[Vectors];
     GEMKILN_UNROLL
-    for (int v = 0; v < kFloatVectors; ++v) weights[v] = load(panel + v * kLanes);
+    for (int v = 0; v < Vectors; ++v) weights[v] = load(panel + v * kLanes);
     GEMKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec x = splat(rows[r][i]);
       GEMKILN_UNROLL
-      for (int v = 0; v < kFloatVectors; ++v) sums[r][v] = fma(x, weights[v], sums[r][v]);
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(x, weights[v], sums[r][v]);
     }
   }
   GEMKILN_UNROLL
   for (int r = 0; r < Rows; ++r) {
     GEMKILN_UNROLL
-    for (int v = 0; v < kFloatVectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v]);
   }
 }
 
@@ -59,47 +60,93 @@ template <typename T>
 void float_product(const float* const* rows, int count, const T* panel, size_t panel_stride,
                    int depth, float* out, size_t out_stride, bool accumulate) {
   for_each_tile<kFloatRows>(count, [&](auto height, int first) {
-    for (int column = 0; column < kPanel; column += kFloatVectors * kLanes) {
-      float_tile<height.rows>(rows + first, panel + column, panel_stride, depth,
-                              out + first * out_stride + column, out_stride, accumulate);
+    // A low tile takes the whole panel, or its few sums would wait on each other.
+    constexpr int kVectors = height.rows <= 2 ? kPanel / kLanes : kFloatVectors;
+    for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+      float_tile<height.rows, kVectors>(rows + first, panel + column, panel_stride, depth,
+                                        out + first * out_stride + column, out_stride, accumulate);
     }
   });
 }
 
-template <int Rows, int Tokens, typename T>
-void dots_tile(const float* rows, const T* table, size_t width, float* out, size_t out_stride) {
-  constexpr size_t kAheadBytes = 8192;
-  const char* ahead = reinterpret_cast<const char*>(table + Tokens * width) + kAheadBytes;
-  Vec sums[Rows][Tokens] = {};
-  for_each_vector(width, [&](size_t i, auto lanes) __attribute__((always_inline)) {
-    __builtin_prefetch(ahead + i * Tokens * sizeof(T), 0, 2);
-    Vec weights[Tokens];
-    GEMKILN_UNROLL
-    for (int t = 0; t < Tokens; ++t) weights[t] = lanes.read(table + t * width + i);
+// Left alone, the compiler would load a value again for each instruction that uses it.
+inline Vec in_register(Vec x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// Adds `length` inputs to the sums of two tokens, while as many bytes are fetched ahead.
+template <int Rows, typename T>
+inline void add_dots(const float* rows, size_t width, const T* one, const T* other, size_t length,
+                     Vec (&sums)[2][Rows], Prefetch& ahead) {
+  Vec left[Rows], right[Rows];
+  GEMKILN_UNROLL
+  for (int r = 0; r < Rows; ++r) left[r] = sums[0][r], right[r] = sums[1][r];
+  const auto add = [&](size_t i, auto lanes, Vec first, Vec second) __attribute__((always_inline)) {
     GEMKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Vec x = lanes.read(rows + r * width + i);
-      GEMKILN_UNROLL
-      for (int t = 0; t < Tokens; ++t) sums[r][t] = fma(x, weights[t], sums[r][t]);
+      const Vec x = in_register(lanes.read(rows + r * width + i));
+      left[r] = fma(x, first, left[r]);
+      right[r] = fma(x, second, right[r]);
     }
+  };
+  constexpr size_t kRun = kDotRun<T>;
+  size_t done = 0;
+  for (; done + kRun <= length; done += kRun) {
+    ahead.fetch_four();
+    const auto *firsts = reinterpret_cast<const float*>(one + done),
+               *seconds = reinterpret_cast<const float*>(other + done);
+#pragma GCC unroll 1
+    for (size_t i = 0; i < 32; i += kLanes) {
+      const Vec first = load(firsts + i), second = load(seconds + i);
+      if constexpr (sizeof(T) == sizeof(float)) {
+        add(done + i, Whole{}, first, second);
+      } else {
+        add(done + i, Whole{}, (Vec)((Ints)first << 16), (Vec)((Ints)second << 16));
+        add(done + i + 32, Whole{}, (Vec)((Ints)first & ~0xFFFF), (Vec)((Ints)second & ~0xFFFF));
+      }
+    }
+  }
+  for_each_vector(length - done, [&](size_t i, auto lanes) __attribute__((always_inline)) {
+    add(done + i, lanes, lanes.read(one + done + i), lanes.read(other + done + i));
   });
   GEMKILN_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    GEMKILN_UNROLL
-    for (int t = 0; t < Tokens; ++t) out[r * out_stride + t] = sum_lanes(sums[r][t]);
+  for (int r = 0; r < Rows; ++r) sums[0][r] = left[r], sums[1][r] = right[r];
+}
+
+inline constexpr int kDotTokens = 16;
+
+// The inputs go in slices, so that the rows' share stays in the first cache for all the tokens.
+template <int Rows, typename T>
+void dots_tile(const float* rows, const T* table, int tokens, size_t width, float* out,
+               size_t out_stride) {
+  constexpr size_t kSlice = 1024;
+  Prefetch ahead(table + kDotTokens * width, kDotTokens * width * sizeof(T));
+  Vec sums[kDotTokens / 2][2][Rows] = {};
+  for (size_t at = 0; at < width; at += kSlice) {
+    const size_t length = width - at < kSlice ? width - at : kSlice;
+    for (int token = 0; token < tokens; token += 2) {
+      const T* one = table + token * width + at;
+      add_dots(rows + at, width, one, token + 1 < tokens ? one + width : one, length,
+               sums[token / 2], ahead);
+    }
+  }
+  for (int token = 0; token < tokens; ++token) {
+    for (int r = 0; r < Rows; ++r)
+      out[r * out_stride + token] = sum_lanes(sums[token / 2][token % 2][r]);
   }
 }
 
 template <typename T>
 void dots(const float* rows, int count, const T* table, int tokens, int width, float* out,
           size_t out_stride) {
-  for (int token = 0; token < tokens; token += 2) {
-    with_height<2>(tokens - token > 1 ? 2 : 1, token, [&](auto together, size_t at) {
-      for_each_tile<kFloatRows>(count, [&](auto height, size_t first) {
-        dots_tile<height.rows, decltype(together)::rows>(rows + first * width, table + at * width,
-                                                         width, out + first * out_stride + at,
-                                                         out_stride);
-      });
+  for (size_t token = 0; token < size_t(tokens); token += kDotTokens) {
+    const int together = tokens - token < kDotTokens ? tokens - token : kDotTokens;
+    for_each_tile<kFloatRows>(count, [&](auto height, size_t first) {
+      dots_tile<height.rows>(rows + first * width, table + token * width, together, width,
+                             out + first * out_stride + token, out_stride);
     });
   }
 }

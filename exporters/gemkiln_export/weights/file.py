@@ -20,6 +20,8 @@ Piece = Callable[[], NDArray[Any]]
 
 # On a page edge, a tensor can be memory-mapped where it lies.
 ALIGNMENT = 4096
+# Written in whole ones, a file can lie in the page cache in huge pages, which are read faster.
+HUGE_PAGE = 2 << 20
 # Each worker holds about 100 MB, and more of them only wait for Python's lock.
 MAX_WORKERS = 8
 
@@ -63,12 +65,28 @@ class WeightFile:
 def fill(folder: Path, regions: Sequence[Region], advance: Callable[[int], None]) -> None:
     """Writes the regions, and tells `advance` the size of each piece."""
     with closing(_computed(piece for region in regions for piece in region.pieces)) as results:
-        for region in regions:
-            (folder / region.file).touch()
-            with (folder / region.file).open("r+b") as file:
-                file.seek(region.offset)
-                for _ in region.pieces:
-                    advance(file.write(_bytes(next(results))))
+        for run in _adjacent(regions):
+            (folder / run[0].file).touch()
+            with (folder / run[0].file).open("r+b") as file:
+                file.seek(run[0].offset)
+                held = bytearray()
+                for _ in (piece for region in run for piece in region.pieces):
+                    held += (content := _bytes(next(results)))
+                    whole = max(0, len(held) - (file.tell() + len(held)) % HUGE_PAGE)
+                    del held[: file.write(held[:whole])]
+                    advance(len(content))
+                file.write(held)
+
+
+def _adjacent(regions: Sequence[Region]) -> list[list[Region]]:
+    runs: list[list[Region]] = []
+    end = None
+    for region in regions:
+        if (region.file, region.offset) != end:
+            runs.append([])
+        runs[-1].append(region)
+        end = region.file, region.offset + region.size
+    return runs
 
 
 def _computed(pieces: Iterable[Piece]) -> Generator[NDArray[Any]]:
