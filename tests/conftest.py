@@ -26,11 +26,21 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def bundles(checkpoints, tmp_path_factory):
+def drafters(tmp_path_factory):
     @functools.cache
-    def bundle(geometry="plain", precision="full"):
+    def drafter(geometry="plain", variant="plain"):
+        return small_models.save_drafter(geometry, tmp_path_factory.mktemp(variant), variant)
+
+    return drafter
+
+
+@pytest.fixture(scope="session")
+def bundles(checkpoints, drafters, tmp_path_factory):
+    @functools.cache
+    def bundle(geometry="plain", precision="full", drafter=None):
         folder = tmp_path_factory.mktemp("bundles") / f"{geometry}-{precision}"
-        export(str(checkpoints(geometry)), folder, precision)
+        source = drafter and str(drafters(geometry, drafter))
+        export(str(checkpoints(geometry)), folder, precision, drafter=source)
         return folder
 
     return bundle

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from gemkiln.errors import ExportError
-from gemkiln.store import locked, unfinished_export
+from gemkiln.store import PARTIAL_SUFFIX, locked, unfinished_export
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -67,6 +67,19 @@ def staged(destination: Path, size: int) -> Iterator[Path]:
             publish(partial, destination)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def amending(bundle: Path) -> Iterator[Path]:
+    """Keeps other writers from a bundle, and gives a folder on its disk in which to prepare."""
+    work = bundle / PARTIAL_SUFFIX
+    with _explained(bundle), locked(bundle):
+        try:
+            shutil.rmtree(work, ignore_errors=True)
+            work.mkdir()
+            yield work
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
 
 
 @contextmanager

@@ -1,19 +1,24 @@
 """Writes the bundle of a checkpoint that is on disk, or can be put there whole."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from gemkiln.bundle.integrity import mark_checked
 from gemkiln.bundle.manifest import Manifest, Precision
+from gemkiln_export.checkpoint.assistant import DrafterCheckpoint, check_fit
 from gemkiln_export.checkpoint.config import describe
 from gemkiln_export.checkpoint.folder import Checkpoint, read_checkpoint
 from gemkiln_export.checkpoint.locate import locate
 from gemkiln_export.disk import require_space, require_vacant, same_disk, staged
-from gemkiln_export.plan import bundle_size, plan_bundle
-from gemkiln_export.weights.file import fill
-
-# Called with the bytes that are done, and their total.
-OnProgress = Callable[[int, int], None]
+from gemkiln_export.drafter import find_drafter, with_drafter
+from gemkiln_export.plan import (
+    OnProgress,
+    Plan,
+    bundle_size,
+    plan_bundle,
+    plan_drafter,
+    save_manifest,
+    write_files,
+)
 
 
 def export(
@@ -22,16 +27,21 @@ def export(
     precision: Precision,
     on_progress: OnProgress | None = None,
     template: Path | None = None,
+    drafter: str | None = None,
 ) -> Manifest:
     def require_room(settings: Path, download: int) -> None:
-        size = bundle_size(describe(settings, {}, {}), precision)
+        model = describe(settings, {}, {})
+        if assistant:
+            check_fit(assistant.model, assistant.source.name, model.text)
+        size = bundle_size(model, precision)
         if same_disk(settings, destination):
             require_space(destination, size + download, "The download with its bundle")
         require_space(destination, size, "The bundle")
 
     require_vacant(destination)  # before a download, and again under the lock
+    assistant = None if drafter is None else find_drafter(drafter)
     checkpoint = read_checkpoint(*locate(source, require_room), template=template)
-    return write_bundle(checkpoint, destination, precision, on_progress)
+    return write_bundle(checkpoint, destination, precision, on_progress, assistant)
 
 
 def write_bundle(
@@ -39,20 +49,18 @@ def write_bundle(
     destination: Path,
     precision: Precision,
     on_progress: OnProgress | None = None,
+    drafter: DrafterCheckpoint | None = None,
 ) -> Manifest:
     destination = destination.resolve()
     plan = plan_bundle(checkpoint, precision)
-    written, total = 0, plan.size
-
-    def advance(size: int) -> None:
-        nonlocal written
-        written += size
-        if on_progress:
-            on_progress(written, total)
-
-    with staged(destination, total) as folder:
-        advance(plan.write_documents(folder))
-        fill(folder, plan.regions, advance)
+    plans: list[Plan] = [plan]
+    if drafter:
+        plans.append(plan_drafter(drafter, checkpoint.model.text, precision, plan.embedding))
+    with staged(destination, sum(part.size for part in plans)) as folder:
+        write_files(plans, folder, on_progress)
         manifest = plan.write_manifest(folder)
+        if drafter:
+            manifest = with_drafter(manifest, drafter, folder)
+            save_manifest(manifest, folder)
     mark_checked(destination, manifest)
     return manifest

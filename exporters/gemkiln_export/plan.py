@@ -1,6 +1,7 @@
-"""Plans a bundle from a checkpoint's names and shapes, and writes all of it but the weights."""
+"""Plans a bundle from a checkpoint's names and shapes, and writes its files."""
 
 import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -8,26 +9,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from gemkiln.bundle import manifest as files
-from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision, Source
-from gemkiln.bundle.model import Model
+from gemkiln.bundle.contract import Element
+from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision
+from gemkiln.bundle.model import Model, TextModel
+from gemkiln_export.checkpoint.assistant import DrafterCheckpoint, check_fit
 from gemkiln_export.checkpoint.folder import Checkpoint
-from gemkiln_export.checkpoint.inventory import EMBEDDING, Inventory, Tensor, check_equal
+from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
+from gemkiln_export.checkpoint.names import NAMES, Names
 from gemkiln_export.generated.checkpoint import generated_checkpoint
+from gemkiln_export.graphs.assistant import build_assistant
 from gemkiln_export.graphs.backbone import build_backbone
 from gemkiln_export.graphs.components import add_table, as_stored
 from gemkiln_export.graphs.head import build_head
 from gemkiln_export.graphs.vision import build_vision
-from gemkiln_export.weights.file import Region, WeightFile
+from gemkiln_export.weights.file import Region, WeightFile, fill
 from gemkiln_export.weights.packing import Format
+
+# Called with the bytes that are done, and their total.
+OnProgress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
 class Plan:
-    source: Source
-    precision: Precision
+    """Some files of a bundle: documents that are ready, and weights that are still to compute."""
+
     documents: dict[str, bytes]
     regions: tuple[Region, ...]
 
@@ -38,40 +47,62 @@ class Plan:
     def write_documents(self, folder: Path) -> int:
         return sum((folder / name).write_bytes(data) for name, data in self.documents.items())
 
+
+@dataclass(frozen=True)
+class BundlePlan(Plan):
+    checkpoint: Checkpoint
+    precision: Precision
+    embedding: Element
+
     def write_manifest(self, folder: Path) -> Manifest:
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             exporter_version=version("gemkiln"),
-            architecture="diffusion_gemma",
-            source=self.source,
+            architecture=self.checkpoint.model.architecture,
+            source=self.checkpoint.source,
             target="cpu",
             precision=self.precision,
-            files={name: _checksum(folder / name) for name in files.REQUIRED_FILES},
+            files=checksums(folder, files.REQUIRED_FILES),
         )
-        (folder / files.MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1), "utf-8")
+        save_manifest(manifest, folder)
         return manifest
 
 
-def plan_bundle(checkpoint: Checkpoint, precision: Precision) -> Plan:
+def plan_bundle(checkpoint: Checkpoint, precision: Precision) -> BundlePlan:
     """Finds every fault in names and shapes, and the exact size, without reading a weight."""
     model, text = checkpoint.model, checkpoint.model.text
-    inventory = Inventory(checkpoint.tensors)
+    inventory = Inventory(checkpoint.tensors, NAMES[model.architecture])
     shared, backbone, vision = weights = tuple(map(WeightFile, files.WEIGHT_FILES))
-    table = inventory.take(EMBEDDING, text.vocabulary, text.width)
+    table = inventory.take(inventory.names.embedding, text.vocabulary, text.width)
     embedding = add_table(shared, table, as_stored(table) if precision == "full" else Format.BF16)
     documents = {
         files.MODEL_FILE: model.model_dump_json(indent=1).encode(),
         files.TOKENIZER_FILE: checkpoint.tokenizer,
         files.TEMPLATE_FILE: checkpoint.template.encode(),
-        files.BACKBONE_FILE: build_backbone(text, precision, inventory, backbone, embedding),
+        files.BACKBONE_FILE: build_backbone(model, precision, inventory, backbone, embedding),
         files.HEAD_FILE: build_head(text, precision, embedding),
         files.VISION_FILE: build_vision(model, precision, inventory, vision),
     }
-    inventory.check_nothing_is_left()
-    # Comparing a tied copy is work on weights like any other, which writes nothing.
-    checks = [Region(shared.name, 0, 0, [partial(_compare, *p)], p) for p in inventory.copies()]
-    regions = (*checks, *(region for file in weights for region in file.regions))
-    return Plan(checkpoint.source, precision, documents, regions)
+    regions = _regions(inventory, *weights)
+    return BundlePlan(documents, regions, checkpoint, precision, Element(embedding.dtype))
+
+
+def plan_drafter(
+    drafter: DrafterCheckpoint, target: TextModel, precision: Precision, embedding: Element
+) -> Plan:
+    """`embedding` is the type of the target's table, which the drafter's graph maps too."""
+    check_fit(drafter.model, drafter.source.name, target)
+    names = Names("model", "model", tied_head=drafter.model.tied_head)
+    inventory, weights = Inventory(drafter.tensors, names), WeightFile(files.DRAFTER_WEIGHTS_FILE)
+    shape, dtype = (target.vocabulary, target.width), ir.DataType(embedding).numpy()
+    table = WeightFile(files.EMBEDDING_FILE).add("target_embedding", dtype, shape, [], [])
+    documents = {
+        files.DRAFTER_MODEL_FILE: drafter.model.model_dump_json(indent=1).encode(),
+        files.DRAFTER_GRAPH_FILE: build_assistant(
+            drafter.model, target, precision, inventory, weights, table
+        ),
+    }
+    return Plan(documents, _regions(inventory, weights))
 
 
 def bundle_size(model: Model, precision: Precision) -> int:
@@ -79,9 +110,39 @@ def bundle_size(model: Model, precision: Precision) -> int:
     return plan_bundle(generated_checkpoint(model), precision).size
 
 
+def write_files(plans: Sequence[Plan], folder: Path, on_progress: OnProgress | None) -> None:
+    written, total = 0, sum(plan.size for plan in plans)
+
+    def advance(size: int) -> None:
+        nonlocal written
+        written += size
+        if on_progress:
+            on_progress(written, total)
+
+    for plan in plans:
+        advance(plan.write_documents(folder))
+        fill(folder, plan.regions, advance)
+
+
+def checksums(folder: Path, names: Iterable[str]) -> dict[str, Checksum]:
+    return {name: _checksum(folder / name) for name in names}
+
+
+def save_manifest(manifest: Manifest, folder: Path) -> Path:
+    (folder / files.MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1), "utf-8")
+    return folder / files.MANIFEST_FILE
+
+
 def _compare(original: Tensor, copy: Tensor) -> NDArray[Any]:
     check_equal(original, copy)
     return np.empty(0)
+
+
+def _regions(inventory: Inventory, *weights: WeightFile) -> tuple[Region, ...]:
+    inventory.check_nothing_is_left()
+    # Comparing a tied copy is work on weights like any other, which writes nothing.
+    checks = [Region(weights[0].name, 0, 0, [partial(_compare, *p)], p) for p in inventory.copies()]
+    return (*checks, *(region for file in weights for region in file.regions))
 
 
 def _checksum(path: Path) -> Checksum:

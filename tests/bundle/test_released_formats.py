@@ -1,7 +1,7 @@
 """Bundles that released versions wrote must keep running. Never write these files again.
 
-The archive holds a tiny model with generated weights at `q4` and `full`, and each one's first step
-for the request below.
+Each archive holds tiny models with generated weights, and what they gave for the requests below:
+format 1 a DiffusionGemma at `q4` and `full`, and format 2 a Gemma 4 with a drafter at `full`.
 """
 
 import json
@@ -35,3 +35,25 @@ def test_format_1_gives_what_it_gave(tmp_path, precision, agreement):
     assert np.mean(np.equal(step.draft, expected["draft"])) >= agreement
     if precision == "full":
         np.testing.assert_allclose(step.entropy, expected["entropy"], atol=1e-3)
+
+
+def drafted_reply(bundle):
+    with Appliance(bundle) as appliance:
+        picture = Image.new("RGB", (30, 20), "teal")
+        reply = appliance.chat(
+            "Hello",
+            [picture],
+            image_tokens=70,
+            seed=1,
+            max_tokens=60,
+            draft_tokens=2,
+            temperature=9,
+            top_k=0,
+        )
+    return {"tokens": reply.token_ids, "accepted": reply.stats.drafts.accepted}
+
+
+def test_format_2_gives_what_it_gave(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-2.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert drafted_reply(tmp_path / "full") == json.loads((tmp_path / "full.json").read_text())

@@ -9,12 +9,13 @@ import pytest
 
 from gemkiln import ExportError
 from gemkiln.bundle.manifest import Source
-from gemkiln_export.checkpoint.config import describe
+from gemkiln_export.checkpoint.assistant import DrafterCheckpoint
+from gemkiln_export.checkpoint.config import describe, describe_assistant
 from gemkiln_export.checkpoint.decoding import Decoded
 from gemkiln_export.checkpoint.folder import Checkpoint, read_checkpoint
 from gemkiln_export.checkpoint.tensors import Place, Stored
-from gemkiln_export.generated.geometry import FULL_SIZE
-from gemkiln_export.plan import plan_bundle
+from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
+from gemkiln_export.plan import plan_bundle, plan_drafter
 from gemkiln_export.pull.stages import plan_stages
 from tests.support.tools import shared
 
@@ -99,3 +100,20 @@ def test_the_published_settings_are_read(model):
 
 def test_the_synthetic_benchmark_has_the_published_geometry(model):
     assert FULL_SIZE.model_copy(update={"tokens": model.tokens}) == model
+
+
+def test_gemma4_and_its_assistant_are_read_whole(model):
+    target = describe(shared("checkpoints/gemma4"), {}, {})
+    assert target.text == model.text.model_copy(update={"windowed_images": True})
+    tensors = Listed(shared("checkpoints/gemma4/tensors.tsv"))
+    plan = plan_bundle(Checkpoint(Source(name=""), target, b"", "", tensors), "q4")
+    assert tensors.asked == {name: stored.shape for name, stored in tensors.stored.items()}
+    assistant = describe_assistant(shared("checkpoints/assistant"))
+    assert assistant == FULL_SIZE_DRAFTER
+    tensors = Listed(shared("checkpoints/assistant/tensors.tsv"))
+    drafter = DrafterCheckpoint(Source(name=""), assistant, tensors)
+    for text in (target.text, model.text):
+        assert plan_drafter(drafter, text, "q4", plan.embedding).size / 1e6 == pytest.approx(
+            236, abs=1
+        )
+    assert tensors.asked == {name: stored.shape for name, stored in tensors.stored.items()}

@@ -6,9 +6,10 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from gemkiln.bundle.contract import IR_VERSION
 from gemkiln.runtime.sessions import create_session, onnxruntime
 from gemkiln_export.graphs.attention_body import attention_body
-from gemkiln_export.graphs.builder import IR_VERSION, Builder
+from gemkiln_export.graphs.builder import Builder
 from gemkiln_export.graphs.sample_body import sample_body
 from gemkiln_export.weights.packing import BLOCK, PANEL, Format
 

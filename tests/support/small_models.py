@@ -1,4 +1,7 @@
-"""Small DiffusionGemmas of transformers' own class, with no weight left at a trivial value."""
+"""Small models of transformers' own classes, with no weight left at a trivial value.
+
+A geometry's name stands for a DiffusionGemma, and with "gemma4-" before it for a Gemma 4.
+"""
 
 import functools
 
@@ -6,12 +9,18 @@ import numpy as np
 import torch
 from PIL import Image
 from transformers import (
+    AutoConfig,
     DiffusionGemmaConfig,
     DiffusionGemmaForBlockDiffusion,
+    Gemma4AssistantConfig,
+    Gemma4AssistantForCausalLM,
+    Gemma4Config,
+    Gemma4ForConditionalGeneration,
     PreTrainedTokenizerFast,
 )
 
 from gemkiln_export.generated.tokenizer import END_IDS, MARKER_IDS, TEMPLATE, byte_tokenizer
+from gemkiln_export.reference.streamed import CLASSES
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 # The tokens that the template puts around a message.
@@ -108,28 +117,62 @@ GEOMETRIES = {
         "text": {"layer_types": [FULL], "num_experts": 2, "use_bidirectional_attention": None},
     },
 }
+GEMMA4_TEXT = {
+    "enable_moe_block": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+# Each is narrower than its target, and has another number of heads.
+DRAFTERS = {
+    "plain": {},
+    "centroids": {
+        "use_ordered_embeddings": True,
+        "num_centroids": 12,
+        "centroid_intermediate_top_k": 3,
+    },
+    "untied": {"tie_word_embeddings": False},
+}
+
+
+def _chosen(geometry):
+    return GEOMETRIES[geometry.removeprefix("gemma4-")]
+
+
+def _text(geometry):
+    return TEXT | _chosen(geometry).get("text", {})
 
 
 def window(geometry):
-    return (TEXT | GEOMETRIES[geometry].get("text", {}))["sliding_window"]
+    return _text(geometry)["sliding_window"]
 
 
 def canvas_length(geometry):
     return GEOMETRIES[geometry]["canvas"]
 
 
+def _own_values(geometry):
+    """Whether global layers have a value projection, as no published model with experts does."""
+    return geometry == "gemma4-ragged"
+
+
+def _model(geometry):
+    chosen, text = _chosen(geometry), _text(geometry)
+    text["num_hidden_layers"] = len(text["layer_types"])
+    common = {
+        "vision_config": VISION | chosen.get("vision", {}),
+        "boi_token_id": MARKER_IDS["<|image>"],
+        "image_token_id": MARKER_IDS["<|image|>"],
+        "eoi_token_id": MARKER_IDS["<image|>"],
+    }
+    if geometry in GEOMETRIES:
+        config = DiffusionGemmaConfig(text_config=text, canvas_length=chosen["canvas"], **common)
+        return DiffusionGemmaForBlockDiffusion(config)
+    text |= GEMMA4_TEXT | {"attention_k_eq_v": not _own_values(geometry)}
+    return Gemma4ForConditionalGeneration(Gemma4Config(text_config=text, **common))
+
+
 def save(geometry, folder, seed=0):
-    chosen = GEOMETRIES[geometry]
-    text = TEXT | chosen.get("text", {})
-    config = DiffusionGemmaConfig(
-        text_config=text | {"num_hidden_layers": len(text["layer_types"])},
-        vision_config=VISION | chosen.get("vision", {}),
-        canvas_length=chosen["canvas"],
-        boi_token_id=MARKER_IDS["<|image>"],
-        image_token_id=MARKER_IDS["<|image|>"],
-        eoi_token_id=MARKER_IDS["<image|>"],
-    )
-    model = DiffusionGemmaForBlockDiffusion(config)
+    chosen, model = _chosen(geometry), _model(geometry)
     torch.manual_seed(seed)
     for name, tensor in model.state_dict().items():
         tensor.copy_(_random(name, tensor.shape))
@@ -142,6 +185,31 @@ def save(geometry, folder, seed=0):
     PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(), bos_token="<bos>", chat_template=TEMPLATE
     ).save_pretrained(folder)
+    return folder
+
+
+def save_drafter(geometry, folder, variant="plain", *, text=(), **settings):
+    target = _text(geometry)
+    own = target | {
+        "hidden_size": 40,
+        "intermediate_size": 56,
+        "num_attention_heads": 6,
+        "layer_types": [SLIDING, SLIDING, FULL],
+        "num_hidden_layers": 3,
+        "attention_k_eq_v": not _own_values(geometry),
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+        "use_bidirectional_attention": None,
+    }
+    settings = {"backbone_hidden_size": target["hidden_size"], **DRAFTERS[variant], **settings}
+    model = Gemma4AssistantForCausalLM(
+        Gemma4AssistantConfig(text_config=own | dict(text), **settings)
+    )
+    torch.manual_seed(1)
+    for name, tensor in model.state_dict().items():
+        is_order = name.endswith("token_ordering")
+        tensor.copy_(torch.randperm(len(tensor)) if is_order else _random(name, tensor.shape))
+    model.save_pretrained(folder)
     return folder
 
 
@@ -158,9 +226,11 @@ def _random(name, shape):
 
 @functools.cache
 def oracle(folder):
-    return DiffusionGemmaForBlockDiffusion.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    ).eval()
+    return (
+        CLASSES[AutoConfig.from_pretrained(folder).model_type]
+        .from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+        .eval()
+    )
 
 
 def prompt_of(tokens, seed=0):

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from gemkiln.bundle.manifest import Precision
-from gemkiln.bundle.model import Attention, LayerKind, Model, TextModel
+from gemkiln.bundle.model import Assistant, Attention, LayerKind, Model, TextModel
 
 DOMAIN = "ai.gemkiln"
+OPSETS = {"": 23, DOMAIN: 1}
+IR_VERSION = 11
 PAGE_TOKENS = 64
 DRAW_BLOCK = 512
 NOISE_KEY = 0x9E3C6B5AD7F41A2B
@@ -119,6 +121,54 @@ def head(text: TextModel) -> Signature:
             Port("drawn", Element.INT32, chosen),
             Port("entropy", Element.FLOAT, chosen),
             Port("soft_embedding", Element.FLOAT, ("chosen", text.width)),
+        ),
+    )
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
+
+
+def draw_ports(vocabulary: int) -> tuple[Port, ...]:
+    """What Draw takes after the logits."""
+    return (
+        Port("temperature", Element.FLOAT, ("rows",)),
+        Port("top_k", Element.INT32, ("rows",)),
+        Port("top_p", Element.FLOAT, ("rows",)),
+        Port("counters", Element.UINT64, ("rows",)),
+        Port("allowed", Element.INT32, ("masks", mask_words(vocabulary))),
+    )
+
+
+def next_token(text: TextModel) -> Signature:
+    return Signature(
+        inputs=(Port("hidden", Element.FLOAT, ("rows", text.width)), *draw_ports(text.vocabulary)),
+        outputs=(
+            Port("drawn", Element.INT32, ("rows",)),
+            Port("logits", Element.FLOAT, ("rows", text.vocabulary)),
+        ),
+    )
+
+
+def shared_cache(text: TextModel, kind: LayerKind, cache: Element) -> tuple[Port, Port]:
+    index = text.last_layer(kind)
+    return cache_ports(index, text.layers[index], cache)
+
+
+def assistant(text: TextModel, drafter: Assistant, cache: Element) -> Signature:
+    kinds = drafter.kinds
+    return Signature(
+        inputs=(
+            *(Port(name, Element.INT32, ("rows",)) for name in ("token_ids", "positions")),
+            Port("states", Element.FLOAT, ("rows", text.width)),
+            *(Port(visible(kind), Element.INT32, ("rows", 2)) for kind in kinds),
+            *(Port(page_table(kind), Element.INT32, ("rows", "slots")) for kind in kinds),
+            *(port for kind in kinds for port in shared_cache(text, kind, cache)),
+            *draw_ports(text.vocabulary),
+        ),
+        outputs=(
+            *next_token(text).outputs,
+            Port("next_states", Element.FLOAT, ("rows", text.width)),
         ),
     )
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gemkiln.bundle.contract import Element
 from gemkiln.bundle.integrity import check_files
-from gemkiln.bundle.manifest import MODEL_FILE, Manifest, read_manifest
+from gemkiln.bundle.manifest import EMBEDDING_FILE, MODEL_FILE, Manifest, read_manifest
 from gemkiln.bundle.model import Model
 from gemkiln.errors import BundleError
 from gemkiln.starter import starter_bundle
@@ -17,11 +18,21 @@ class Bundle:
     manifest: Manifest
     model: Model
 
+    @property
+    def embedding_element(self) -> Element:
+        """Its file holds the table alone, so the size gives the type."""
+        weights = self.model.text.vocabulary * self.model.text.width
+        wide = self.manifest.files[EMBEDDING_FILE].size >= 4 * weights
+        return Element.FLOAT if wide else Element.BFLOAT16
 
-def open_bundle(model: str | Path, *, trust_stamps: bool = True) -> Bundle:
+
+def open_bundle(
+    model: str | Path, *, trust_stamps: bool = True, with_drafter: bool = True
+) -> Bundle:
     try:
         folder = starter_bundle() if model == STARTER else find_model(model)
         manifest = read_manifest(folder)
+        manifest = manifest if with_drafter else manifest.without_drafter()
         check_files(folder, manifest, trust_stamps=trust_stamps)
         description = Model.model_validate_json((folder / MODEL_FILE).read_bytes())
     except OSError as error:

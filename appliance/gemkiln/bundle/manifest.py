@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import StringConstraints, ValidationError
 
-from gemkiln.bundle.model import Record
+from gemkiln.bundle.model import Architecture, Record
 from gemkiln.errors import BundleError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.json"
@@ -24,6 +24,11 @@ REQUIRED_FILES = (
     *(MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE),
     *(BACKBONE_FILE, HEAD_FILE, VISION_FILE),
     *WEIGHT_FILES,
+)
+DRAFTER_FILES = DRAFTER_MODEL_FILE, DRAFTER_GRAPH_FILE, DRAFTER_WEIGHTS_FILE = (
+    "drafter.json",
+    "drafter.onnx",
+    "drafter.weights",
 )
 
 Precision = Literal["q4", "q8", "full"]
@@ -40,18 +45,28 @@ class Checksum(Record):
     sha256: str
 
 
+class DrafterEntry(Record):
+    architecture: Literal["gemma4_assistant"]
+    source: Source
+
+
 class Manifest(Record):
     format_version: int
     exporter_version: str
-    architecture: Literal["diffusion_gemma"]
+    architecture: Architecture
     source: Source
     target: Literal["cpu"]
     precision: Precision
+    drafter: DrafterEntry | None = None
     files: dict[FileName, Checksum]
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
+
+    def without_drafter(self) -> "Manifest":
+        files = {name: file for name, file in self.files.items() if name not in DRAFTER_FILES}
+        return self.model_copy(update={"drafter": None, "files": files})
 
 
 def damaged(folder: Path, fault: str) -> BundleError:
@@ -79,7 +94,7 @@ def read_manifest(folder: Path) -> Manifest:
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"])) or "content"
         raise damaged(folder, f"{MANIFEST_FILE} has no valid {field}") from None
-    for name in REQUIRED_FILES:
+    for name in (*REQUIRED_FILES, *(DRAFTER_FILES if manifest.drafter else ())):
         if name not in manifest.files:
             raise damaged(folder, f"{MANIFEST_FILE} does not list {name}")
     return manifest

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 LayerKind = Literal["sliding", "global"]
+Architecture = Literal["diffusion_gemma", "gemma4"]
 
 
 class Record(BaseModel):
@@ -42,10 +43,15 @@ class TextModel(Record):
     epsilon: float
     soft_cap: NonNegativeFloat
     bidirectional_images: bool
+    # As in Gemma 4: a picture's tokens see ahead only in sliding layers, and keep to the window.
+    windowed_images: bool = False
 
     @property
     def kinds(self) -> tuple[LayerKind, ...]:
         return tuple(dict.fromkeys(layer.kind for layer in self.layers))
+
+    def last_layer(self, kind: LayerKind) -> int:
+        return max(index for index, layer in enumerate(self.layers) if layer.kind == kind)
 
 
 class VisionModel(Record):
@@ -84,4 +90,33 @@ class Model(Record):
     text: TextModel
     vision: VisionModel
     tokens: Tokens
-    denoising: Denoising
+    denoising: Denoising | None
+
+    @property
+    def architecture(self) -> Architecture:
+        return "diffusion_gemma" if self.denoising else "gemma4"
+
+
+class Centroids(Record):
+    """A head that scores only the tokens of the `chosen` best of `count` equal clusters."""
+
+    count: PositiveInt
+    chosen: PositiveInt
+
+
+class Assistant(Record):
+    """Gemma 4's drafter. Each layer reads the cache of the target's last layer of its kind."""
+
+    vocabulary: PositiveInt
+    target_width: PositiveInt
+    width: PositiveInt
+    mlp_width: PositiveInt
+    layers: tuple[Attention, ...]
+    window: PositiveInt
+    epsilon: float
+    tied_head: bool
+    centroids: Centroids | None
+
+    @property
+    def kinds(self) -> tuple[LayerKind, ...]:
+        return tuple(dict.fromkeys(layer.kind for layer in self.layers))

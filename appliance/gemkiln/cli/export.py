@@ -1,44 +1,90 @@
 """`gemkiln export`"""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from rich.filesize import decimal
 
-from gemkiln.bundle.manifest import Manifest, Precision
+from gemkiln.bundle.manifest import MANIFEST_FILE, Manifest, Precision
 from gemkiln.cli.console import progress_bar, say
-from gemkiln.errors import ExportError
+from gemkiln.errors import BundleError, ExportError
 from gemkiln.home import user_path
+from gemkiln.store import STARTER, find_model
 
 Target = Literal["cpu", "cuda"]
-PRECISION_HELP = "q4: int4 experts. q8: int8. full: unquantised."
+PrecisionOption = Annotated[
+    Precision | None,
+    typer.Option(help="q4 (the default): int4 experts. q8: int8. full: unquantised."),
+]
 TemplateOption = Annotated[
     Path | None, typer.Option(help="A chat template to use in place of the checkpoint's.")
+]
+DrafterOption = Annotated[
+    str | None,
+    typer.Option(metavar="SOURCE", help="A Gemma 4 assistant, to speed up autoregressive mode."),
 ]
 
 
 def export(
-    source: Annotated[str, typer.Argument(help="A checkpoint's folder or Hugging Face id.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to create.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A checkpoint's folder or Hugging Face id; or a bundle, for --drafter."
+        ),
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The folder to create.")
+    ] = None,
     target: Annotated[Target, typer.Option(help="Where it will run.")] = "cpu",
-    precision: Annotated[Precision, typer.Option(help=PRECISION_HELP)] = "q4",
+    precision: PrecisionOption = None,
     template: TemplateOption = None,
-    drafter: Annotated[str | None, typer.Option(hidden=True)] = None,
+    drafter: DrafterOption = None,
 ) -> None:
-    """Turn a DiffusionGemma checkpoint into a bundle."""
+    """Turn a DiffusionGemma or Gemma 4 checkpoint into a bundle, or add a drafter to a bundle."""
     check_target(target)
-    if drafter is not None:
-        raise ExportError("This version of gemkiln cannot export a drafter. Leave --drafter out.")
+    output = output and user_path(output)
+    if drafter is not None and (bundle := _bundle_at(source)):
+        if precision or template or (output and output.resolve() != bundle.resolve()):
+            raise ExportError(
+                f"{source} is a bundle, and gets its drafter where it is, at its own precision. "
+                "Leave out -o, --precision and --template."
+            )
+        _add_drafter(bundle, drafter)
+        return
+    if output is None:
+        raise typer.BadParameter("Name the folder to create.", param_hint="'--output' / '-o'")
+    if drafter is not None and (output / MANIFEST_FILE).exists():
+        raise ExportError(
+            f"{output} already exists. To add the drafter to it, run: "
+            f"{shlex.join(['gemkiln', 'export', str(output), '--drafter', drafter])}"
+        )
     from gemkiln_export import export as exporter
 
-    output = user_path(output)
     with progress_bar("Exporting", in_bytes=True) as update:
         manifest = exporter.export(
-            source, output, precision, update, template and user_path(template)
+            source, output, precision or "q4", update, template and user_path(template), drafter
         )
     announce(output, manifest, f"gemkiln chat {shlex.quote(str(output))}")
+
+
+def _bundle_at(source: str) -> Path | None:
+    if source == STARTER:
+        raise ExportError("The starter has its own drafter. Name another bundle.")
+    with suppress(BundleError, OSError):
+        if ((folder := find_model(source)) / MANIFEST_FILE).exists():
+            return folder
+    return None
+
+
+def _add_drafter(bundle: Path, source: str) -> None:
+    from gemkiln_export.drafter import add_drafter, find_drafter
+
+    with progress_bar("Exporting the drafter", in_bytes=True) as update:
+        manifest = add_drafter(bundle, find_drafter(source), update)
+    announce(bundle, manifest, f"gemkiln chat {shlex.quote(str(bundle))} --mode autoregressive")
 
 
 def check_target(target: Target | None) -> None:
@@ -47,4 +93,6 @@ def check_target(target: Target | None) -> None:
 
 
 def announce(folder: Path, manifest: Manifest, command: str) -> None:
-    say(f"Wrote {folder} ({manifest.precision}, {decimal(manifest.size)}). Try it: {command}")
+    facts = f"{manifest.precision}, {decimal(manifest.size)}"
+    facts += ", with a drafter" if manifest.drafter else ""
+    say(f"Wrote {folder} ({facts}). Try it: {command}")

@@ -1,11 +1,14 @@
 """Turns a checkpoint's configuration files into the bundle's model description."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gemkiln.bundle.model import (
+    Assistant,
     Attention,
+    Centroids,
     Denoising,
     Model,
     Rotary,
@@ -14,36 +17,56 @@ from gemkiln.bundle.model import (
     VisionModel,
 )
 from gemkiln.errors import ExportError
-from gemkiln_export.checkpoint.tensors import optional_json, read_json
+from gemkiln_export.checkpoint.tensors import optional_json
 
-ARCHITECTURE = "diffusion_gemma"
 GELU = "gelu_pytorch_tanh"
 # The turn's end and what follows a last tool call; config.json does not list both.
 END_MARKERS = ("<turn|>", "<|tool_response>")
 
 
-def check_architecture(folder: Path, name: str) -> None:
-    fields = read_json(folder / "config.json")
-    if fields.get("model_type") != ARCHITECTURE:
-        raise ExportError(
-            f"{name} is a model of type {fields.get('model_type')!r}, and gemkiln exports "
-            f"{ARCHITECTURE!r}. Use google/diffusiongemma-26B-A4B-it or a fine-tune of it."
-        )
-
-
 def describe(folder: Path, markers: Mapping[str, int], names: Mapping[str, str]) -> Model:
-    from transformers import AutoConfig  # takes seconds, so errors above come first
-
     generation = optional_json(folder / "generation_config.json")
     _check_pixels(folder)
-    try:
-        config = AutoConfig.from_pretrained(folder, local_files_only=True)
+    with _configuration(folder) as config:
+        denoises = config.model_type == "diffusion_gemma"
         return Model(
-            text=_text(config),
+            text=_text(config, denoises),
             vision=_vision(config.vision_config),
             tokens=_tokens(config, generation, markers, names),
-            denoising=_denoising(config, generation),
+            denoising=_denoising(config, generation) if denoises else None,
         )
+
+
+def describe_assistant(folder: Path) -> Assistant:
+    with _configuration(folder) as config:
+        text, centroids = config.text_config, None
+        _require("hidden_activation", text.hidden_activation, GELU)
+        _require("attention_bias", text.attention_bias, False)
+        if config.use_ordered_embeddings:
+            centroids = Centroids(
+                count=config.num_centroids, chosen=config.centroid_intermediate_top_k
+            )
+            if text.vocab_size % centroids.count or centroids.chosen > centroids.count:
+                raise ValueError("its centroids do not divide its vocabulary, or are too few")
+        return Assistant(
+            vocabulary=text.vocab_size,
+            target_width=config.backbone_hidden_size,
+            width=text.hidden_size,
+            mlp_width=text.intermediate_size,
+            layers=tuple(_layer(text, index) for index in range(text.num_hidden_layers)),
+            window=text.sliding_window,
+            epsilon=text.rms_norm_eps,
+            tied_head=config.tie_word_embeddings,
+            centroids=centroids,
+        )
+
+
+@contextmanager
+def _configuration(folder: Path) -> Iterator[Any]:
+    from transformers import AutoConfig  # takes seconds, so other errors come first
+
+    try:
+        yield AutoConfig.from_pretrained(folder, local_files_only=True)
     except ExportError:
         raise
     except Exception as error:  # transformers' validators raise types of their own
@@ -62,7 +85,7 @@ def _require(setting: str, value: object, *supported: object) -> None:
         )
 
 
-def _text(config: Any) -> TextModel:
+def _text(config: Any, denoises: bool) -> TextModel:
     text = config.text_config
     _require("tie_word_embeddings", config.tie_word_embeddings, True)
     _require("hidden_activation", text.hidden_activation, GELU)
@@ -83,6 +106,7 @@ def _text(config: Any) -> TextModel:
         epsilon=text.rms_norm_eps,
         soft_cap=text.final_logit_softcapping or 0,
         bidirectional_images=text.use_bidirectional_attention == "vision",
+        windowed_images=not denoises,
     )
 
 
@@ -101,7 +125,7 @@ def _layer(text: Any, index: int) -> Attention:
         heads=text.num_attention_heads,
         kv_heads=layer.num_key_value_heads,
         head_size=layer.head_dim,
-        has_values=sliding,
+        has_values=sliding or not getattr(text, "attention_k_eq_v", True),
         rotary=Rotary(
             theta=rope["rope_theta"],
             span=layer.head_dim,

@@ -1,6 +1,7 @@
 """A checkpoint as the exporter sees it, and reading one from a folder."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,15 @@ from gemkiln.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Source
 from gemkiln.bundle.model import Model
 from gemkiln.errors import ExportError
 from gemkiln.prompt.vocabulary import special_tokens
-from gemkiln_export.checkpoint.config import check_architecture, describe
+from gemkiln_export.checkpoint.config import describe
 from gemkiln_export.checkpoint.decoding import Decoded
 from gemkiln_export.checkpoint.schemes import check_scheme
 from gemkiln_export.checkpoint.template import read_template
 from gemkiln_export.checkpoint.tensors import Tensors, find_places, local_shards, optional_json
+from gemkiln_export.checkpoint.variants import check_architecture
+
+# Given a folder with a config.json and its name, it raises for the wrong kind of model.
+CheckKind = Callable[[Path, str], None]
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def refuse_gguf(name: str, files: Iterable[str]) -> None:
         )
 
 
-def check_layout(folder: Path, name: str) -> None:
+def check_layout(folder: Path, name: str, check_kind: CheckKind = check_architecture) -> None:
     if folder.is_file():
         with folder.open("rb") as file:
             refuse_gguf(name, [".gguf"] if file.read(4) == b"GGUF" else [folder.name])
@@ -48,7 +53,7 @@ def check_layout(folder: Path, name: str) -> None:
         if (folder / MANIFEST_FILE).exists():
             raise ExportError(f"{name} is a bundle. Name the checkpoint that it was made from.")
         raise ExportError(f"{name} has no config.json. Name the folder of a whole checkpoint.")
-    check_architecture(folder, name)
+    check_kind(folder, name)
     check_scheme(folder, name)
 
 
@@ -56,22 +61,28 @@ def local_tensors(folder: Path) -> Tensors:
     return Decoded(find_places(local_shards(folder)))
 
 
-def read_checkpoint(
-    folder: Path, source: Source, *, template: Path | None = None, tensors: Tensors | None = None
-) -> Checkpoint:
-    """`template` and `tensors` take the place of the folder's own."""
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
     try:
-        check_layout(folder, source.name)
-        tensors = tensors or local_tensors(folder)
-        content, tokenizer = _read_tokenizer(folder / TOKENIZER_FILE)
-        settings = optional_json(folder / "tokenizer_config.json")
-        template_text = read_template(folder, settings, template)
-        model = describe(folder, special_tokens(tokenizer), _template_names(settings))
+        yield
     except OSError as error:
         raise ExportError(
             f"Cannot read {error.filename or folder}: {error.strerror or error}. "
             "Check that the checkpoint is complete and that you may read it."
         ) from error
+
+
+def read_checkpoint(
+    folder: Path, source: Source, *, template: Path | None = None, tensors: Tensors | None = None
+) -> Checkpoint:
+    """`template` and `tensors` take the place of the folder's own."""
+    with reading(folder):
+        check_layout(folder, source.name)
+        tensors = tensors or local_tensors(folder)
+        content, tokenizer = _read_tokenizer(folder / TOKENIZER_FILE)
+        settings = optional_json(folder / "tokenizer_config.json")
+        model = describe(folder, special_tokens(tokenizer), _template_names(settings))
+        template_text = read_template(folder, settings, template, denoises=bool(model.denoising))
     tokens = model.tokens
     highest = max(
         *tokenizer.get_vocab().values(), tokens.image, tokens.image_start, tokens.image_end

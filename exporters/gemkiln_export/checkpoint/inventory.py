@@ -1,5 +1,6 @@
 """Accounts for every tensor: each one asked for is there, and each one there is asked for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,9 +8,9 @@ from numpy.typing import NDArray
 
 from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.decoding import FLOAT_TYPES
+from gemkiln_export.checkpoint.names import Names
 from gemkiln_export.checkpoint.tensors import ALL_ROWS, Tensors
 
-EMBEDDING = "model.decoder.embed_tokens.weight"
 ELEMENTS_AT_ONCE = 1 << 22
 
 
@@ -36,25 +37,17 @@ class Tensor:
         return [slice(first, first + step) for first in range(0, self.shape[0], step)]
 
 
-def tied_original(name: str) -> str:
-    """The name under which a weight that the encoder or head shares is normally stored."""
-    if name == "lm_head.weight":
-        return EMBEDDING
-    if name.endswith(".layer_scalar"):
-        return name
-    return name.replace("model.encoder.language_model.", "model.decoder.")
-
-
 class Inventory:
-    def __init__(self, source: Tensors) -> None:
+    def __init__(self, source: Tensors, names: Names) -> None:
         self._source = source
+        self.names = names
         self._stored_as: dict[str, list[str]] = {}
-        for name in sorted(source.names(), key=lambda name: (name != tied_original(name), name)):
-            self._stored_as.setdefault(tied_original(name), []).append(name)
+        for name in sorted(source.names(), key=lambda name: (name != names.original(name), name)):
+            self._stored_as.setdefault(names.original(name), []).append(name)
         self.taken: dict[str, Tensor] = {}
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        self.taken[name] = self._checked(self._stored_as.get(name, [name])[0], shape)
+    def take(self, name: str, *shape: int, types: Sequence[str] = FLOAT_TYPES) -> Tensor:
+        self.taken[name] = self._checked(self._stored_as.get(name, [name])[0], shape, types)
         return self.taken[name]
 
     def check_nothing_is_left(self) -> None:
@@ -75,17 +68,19 @@ class Inventory:
             for copy in copies
         ]
 
-    def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _checked(
+        self, name: str, shape: tuple[int, ...], types: Sequence[str] = FLOAT_TYPES
+    ) -> Tensor:
         stored = self._source.find(name, shape)
         if stored is None:
             raise ExportError(
                 f"The checkpoint lacks the tensor {name}. "
                 "Check that it is complete and that config.json belongs to it."
             )
-        if stored.dtype not in FLOAT_TYPES:
+        if stored.dtype not in types:
             raise ExportError(
                 f"The tensor {name} is stored as {stored.dtype}. "
-                f"Export a checkpoint in {', '.join(FLOAT_TYPES)}, or an NVFP4 or FP8 release."
+                f"Export a checkpoint in {', '.join(types)}, or an NVFP4 or FP8 release."
             )
         if stored.shape != shape:
             raise ExportError(

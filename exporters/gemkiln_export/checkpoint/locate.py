@@ -12,8 +12,9 @@ from huggingface_hub import errors as hub_errors
 from gemkiln.bundle.manifest import Source
 from gemkiln.errors import ExportError
 from gemkiln.home import user_path
-from gemkiln_export.checkpoint.folder import check_layout, refuse_gguf
+from gemkiln_export.checkpoint.folder import CheckKind, check_layout, refuse_gguf
 from gemkiln_export.checkpoint.schemes import SETTINGS
+from gemkiln_export.checkpoint.variants import check_architecture
 from gemkiln_export.disk import require_space
 from gemkiln_export.pull.hub import explain
 
@@ -25,7 +26,11 @@ EVERYTHING = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.s
 BeforeDownload = Callable[[Path, int], None]
 
 
-def locate(source: str, before_download: BeforeDownload = lambda *_: None) -> tuple[Path, Source]:
+def locate(
+    source: str,
+    before_download: BeforeDownload = lambda *_: None,
+    check_kind: CheckKind = check_architecture,
+) -> tuple[Path, Source]:
     path = user_path(source)
     if source and os.path.exists(path):  # noqa: PTH110  (false, not an error, if unreadable)
         return path, Source(name=str(path.resolve()))
@@ -35,7 +40,7 @@ def locate(source: str, before_download: BeforeDownload = lambda *_: None) -> tu
             "google/diffusiongemma-26B-A4B-it."
         )
     try:
-        folder = _download(source, before_download)
+        folder = _download(source, before_download, check_kind)
     except ExportError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
@@ -43,7 +48,7 @@ def locate(source: str, before_download: BeforeDownload = lambda *_: None) -> tu
     return folder, Source(name=source, revision=folder.name)
 
 
-def _download(repo: str, before_download: BeforeDownload) -> Path:
+def _download(repo: str, before_download: BeforeDownload, check_kind: CheckKind) -> Path:
     def snapshot(patterns: list[str], **options: Any) -> Any:
         return huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **options)
 
@@ -52,7 +57,7 @@ def _download(repo: str, before_download: BeforeDownload) -> Path:
     if not (folder / "config.json").exists():
         refuse_gguf(repo, huggingface_hub.list_repo_files(repo))
         raise ExportError(f"{repo} has no config.json. Name a whole checkpoint.")
-    check_layout(folder, repo)
+    check_layout(folder, repo, check_kind)
     try:
         files = snapshot(EVERYTHING, revision=folder.name, dry_run=True)
     except hub_errors.DryRunError:

@@ -13,7 +13,9 @@ from gemkiln.prompt.template import compile_template
 EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 
 
-def read_template(folder: Path, settings: dict[str, Any], chosen: Path | None) -> str:
+def read_template(
+    folder: Path, settings: dict[str, Any], chosen: Path | None, *, denoises: bool
+) -> str:
     path = chosen or folder / TEMPLATE_FILE
     try:
         stored = chosen or path.exists()
@@ -36,7 +38,7 @@ def read_template(folder: Path, settings: dict[str, Any], chosen: Path | None) -
             f"The chat template {path} is damaged ({error}). "
             "Restore it, or name another with --template."
         ) from None
-    if prompt.endswith(EMPTY_THOUGHT) and not chosen:
+    if denoises and prompt.endswith(EMPTY_THOUGHT) and not chosen:
         logging.getLogger("gemkiln").warning(
             "Warning: this checkpoint carries Gemma 4's chat template, which puts an empty thought "
             "in the prompt where DiffusionGemma writes its own. For the prompts that it was "

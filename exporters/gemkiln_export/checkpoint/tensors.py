@@ -28,6 +28,8 @@ ELEMENTS: dict[str, Any] = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "U8": np.uint8,
+    "I32": np.int32,
+    "I64": np.int64,
 }
 
 

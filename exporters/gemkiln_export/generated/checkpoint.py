@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.bundle.manifest import Source
-from gemkiln.bundle.model import Model
+from gemkiln.bundle.model import Assistant, Model
+from gemkiln_export.checkpoint.assistant import DrafterCheckpoint
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.tensors import ALL_ROWS, Stored
 from gemkiln_export.generated.tokenizer import TEMPLATE, byte_tokenizer
@@ -31,7 +32,7 @@ class GeneratedTensors:
 
     def find(self, name: str, due: tuple[int, ...]) -> Stored:
         self._shapes[name] = due
-        return Stored("BF16", due)
+        return Stored("I64" if name.endswith("token_ordering") else "BF16", due)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> NDArray[Any]:
         count, *rest = self._shapes[name]
@@ -47,7 +48,7 @@ class GeneratedTensors:
 
 def _vector(name: str, size: int, random: np.random.Generator) -> NDArray[np.float64]:
     values: NDArray[np.float64] = random.normal(1, 0.1, size)
-    if name == "model.decoder.norm.weight":
+    if name.endswith(("decoder.norm.weight", "model.norm.weight")):
         # With signs of one kind, a tied head would only repeat the token that was fed in.
         values *= random.choice([-LOGIT_SPREAD, LOGIT_SPREAD], size)
     return values / math.sqrt(size) if name.endswith("q_norm.weight") else values
@@ -58,3 +59,7 @@ def generated_checkpoint(model: Model) -> Checkpoint:
     return Checkpoint(
         Source(name="generated weights"), model, tokenizer, TEMPLATE, GeneratedTensors()
     )
+
+
+def generated_drafter(model: Assistant) -> DrafterCheckpoint:
+    return DrafterCheckpoint(Source(name="generated weights"), model, GeneratedTensors())

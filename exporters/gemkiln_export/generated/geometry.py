@@ -1,6 +1,7 @@
 """The published geometry, for generated weights."""
 
 from gemkiln.bundle.model import (
+    Assistant,
     Attention,
     Denoising,
     LayerKind,
@@ -70,4 +71,16 @@ FULL_SIZE = Model(
     vision=_vision(width=1152, mlp_width=4304, layers=27, heads=16),
     tokens=TOKENS,
     denoising=Denoising(),
+)
+
+FULL_SIZE_DRAFTER = Assistant(
+    vocabulary=FULL_SIZE.text.vocabulary,
+    target_width=FULL_SIZE.text.width,
+    width=1024,
+    mlp_width=8192,
+    layers=FULL_SIZE.text.layers[-4:],
+    window=FULL_SIZE.text.window,
+    epsilon=1e-6,
+    tied_head=True,
+    centroids=None,
 )

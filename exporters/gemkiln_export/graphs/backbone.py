@@ -6,33 +6,31 @@ import onnx_ir as ir
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import RowKind
 from gemkiln.bundle.manifest import Precision
-from gemkiln.bundle.model import TextModel
+from gemkiln.bundle.model import Model, TextModel
 from gemkiln_export.checkpoint.inventory import Inventory
 from gemkiln_export.graphs.attention_body import attention_body
 from gemkiln_export.graphs.builder import ModelBuilder
 from gemkiln_export.graphs.components import Components
 from gemkiln_export.weights.file import WeightFile
 
-DECODER, ENCODER = "model.decoder", "model.encoder.language_model"
-
 
 def build_backbone(
-    text: TextModel,
+    model: Model,
     precision: Precision,
     inventory: Inventory,
     file: WeightFile,
     embedding: ir.ExternalTensor,
 ) -> bytes:
-    cache = contract.cache_element(precision)
+    text, cache = model.text, contract.cache_element(precision)
     b = ModelBuilder("backbone", contract.backbone(text, cache))
     c = Components(b, inventory, file, precision, text.width, text.epsilon)
     row_kinds = b.op("Unsqueeze", b.inputs["row_kinds"], [1])
     coordinates = b.op("Unsqueeze", b.inputs["positions"], [1])
-    x = _embed(c, text, b.initializer(embedding), row_kinds)
+    x = _embed(c, model, b.initializer(embedding), row_kinds)
     caches: list[ir.Value] = []
     routes: list[ir.Value] = []
     for index, attention in enumerate(text.layers):
-        layer = f"{DECODER}.layers.{index}"
+        layer = f"{c.names.text}.layers.{index}"
         context = [port.name for port in contract.cache_ports(index, attention, cache)]
         context += [contract.page_table(attention.kind), "positions", "sequences", "writes"]
         context += [contract.visible(attention.kind)]
@@ -49,18 +47,20 @@ def build_backbone(
         routes.append(b.op("Unsqueeze", chosen, [0]))
         x = b.op("Add", x, _feed_forward(c, x, sparse, layer, text))
         x = b.op("Mul", x, b.op("Gather", _layer_scalars(c, index), row_kinds))
-    hidden = c.norm(x, f"{DECODER}.norm")
+    hidden = c.norm(x, f"{c.names.text}.norm")
     return b.finish([hidden, b.op("Concat", *routes, axis=0), *caches], [attention_body()])
 
 
-def _embed(c: Components, text: TextModel, table: ir.Value, row_kinds: ir.Value) -> ir.Value:
-    b, name = c.b, f"{DECODER}.self_conditioning"
+def _embed(c: Components, model: Model, table: ir.Value, row_kinds: ir.Value) -> ir.Value:
+    b, text, name = c.b, model.text, f"{c.names.text}.self_conditioning"
     vectors, scale = b.inputs["vectors"], text.width**0.5
     tokens = b.op("Cast", b.op("Gather", table, b.inputs["token_ids"]), to=ir.DataType.FLOAT)
     tokens = b.op("Mul", tokens, scale)
+    prompt = b.op("Where", b.op("Equal", row_kinds, np.int32(RowKind.IMAGE)), vectors, tokens)
+    if not model.denoising:
+        return prompt
     signal = c.norm(b.op("Mul", vectors, scale), f"{name}.pre_norm")
     canvas = c.norm(b.op("Add", tokens, c.gated_mlp(signal, name, text.mlp_width)))
-    prompt = b.op("Where", b.op("Equal", row_kinds, np.int32(RowKind.IMAGE)), vectors, tokens)
     return b.op("Where", b.op("Equal", row_kinds, np.int32(RowKind.CANVAS)), canvas, prompt)
 
 
@@ -79,10 +79,8 @@ def _feed_forward(
 
 def _layer_scalars(c: Components, index: int) -> ir.Value:
     """One for each kind of row: the decoder's for a canvas, and otherwise the encoder's."""
-    scalars = [
-        c.take(f"{DECODER if kind is RowKind.CANVAS else ENCODER}.layers.{index}.layer_scalar", 1)
-        for kind in RowKind
-    ]
+    owners = [c.names.text if kind is RowKind.CANVAS else c.names.encoder for kind in RowKind]
+    scalars = [c.take(f"{owner}.layers.{index}.layer_scalar", 1) for owner in owners]
     return c.computed(
         f"layer_scalars_{index}",
         len(scalars),

@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from gemkiln.bundle.contract import DOMAIN, Port, Signature
-
-OPSETS = {"": 23, DOMAIN: 1}
-IR_VERSION = 11
+from gemkiln.bundle.contract import DOMAIN, IR_VERSION, OPSETS, Port, Signature
 
 # Plain integers and lists of them become int64 constants, and plain floats fp32 ones.
 Operand = ir.Value | np.ndarray | np.generic | int | float | list[int]

@@ -1,6 +1,6 @@
 """The parts that the models are made of, lowered for the CPU: their nodes and packed weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -50,8 +50,12 @@ class Components:
         precision: Precision,
         width: int,
         epsilon: float,
+        dense: Format = Format.INT8,
     ) -> None:
+        """`dense` is for attention and dense MLPs, unless the precision is `full`."""
         self.b = builder
+        self.names = inventory.names
+        self._dense = dense
         self.take = inventory.take
         self._file = file
         self._precision = precision
@@ -62,11 +66,9 @@ class Components:
         return self.b.initializer(add_table(self._file, tensor, form))
 
     def computed(
-        self, name: str, size: int, compute: Callable[[], Floats], *sources: Tensor
+        self, name: str, size: int, compute: Piece, *sources: Tensor, dtype: type = np.float32
     ) -> ir.Value:
-        return self.b.initializer(
-            self._file.add(name, Format.FLOAT.dtype, [size], [compute], sources)
-        )
+        return self.b.initializer(self._file.add(name, np.dtype(dtype), [size], [compute], sources))
 
     def norm(self, x: ir.Value, name: str | None = None) -> ir.Value:
         """RMSNorm with the weight of the module `name`, or with none."""
@@ -164,6 +166,29 @@ class Components:
         mixed, *caches = self.b.custom("MaskedAttention", *heads, *context, outputs=3)
         return self.linear(mixed, self.take(f"{name}.o_proj.{suffix}", self._width, inner)), caches
 
+    def shared_attention(
+        self,
+        x: ir.Value,
+        name: str,
+        shape: Attention,
+        coordinates: ir.Value,
+        context: Sequence[Operand],
+    ) -> ir.Value:
+        """With queries alone. `context` is another model's caches, and what each row sees there."""
+        inner = shape.heads * shape.head_size
+        norm = self.table(self.take(f"{name}.q_norm.weight", shape.head_size))
+        queries, *_ = self.b.custom(
+            "SplitHeads",
+            self.linear(x, self.take(f"{name}.q_proj.weight", inner, self._width)),
+            *(norm, norm, coordinates, frequencies(shape.rotary)),
+            outputs=3,
+            heads=shape.heads,
+            kv_heads=0,
+            epsilon=self._epsilon,
+        )
+        [mixed] = self.b.custom("SharedAttention", queries, *context)
+        return self.linear(mixed, self.take(f"{name}.o_proj.weight", self._width, inner))
+
     def _router_logits(self, residual: ir.Value, name: str, experts: int) -> ir.Value:
         scale = self.take(f"{name}.scale", self._width)
         root = np.float32(self._width**-0.5)
@@ -189,7 +214,7 @@ class Components:
         )
 
     def _dense_format(self, *tensors: Tensor) -> Format:
-        return as_stored(*tensors) if self._precision == "full" else Format.INT8
+        return as_stored(*tensors) if self._precision == "full" else self._dense
 
     def _packed(
         self,

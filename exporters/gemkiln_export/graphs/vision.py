@@ -12,8 +12,8 @@ from gemkiln_export.graphs.builder import Builder, ModelBuilder, Operand
 from gemkiln_export.graphs.components import Components, as_stored
 from gemkiln_export.weights.file import WeightFile
 
-TOWER = "model.encoder.vision_tower"
-PROJECTION = "model.encoder.embed_vision.embedding_projection.weight"
+TOWER = "vision_tower"
+PROJECTION = "embed_vision.embedding_projection.weight"
 LINEAR = "linear.weight"
 
 
@@ -27,7 +27,7 @@ def build_vision(
     context = _everything_visible(b, vision, precision)
     x = _embed(c, vision)
     for index in range(vision.layers):
-        layer = f"{TOWER}.encoder.layers.{index}"
+        layer = f"{c.names.vision}.{TOWER}.encoder.layers.{index}"
         normed = c.norm(x, f"{layer}.input_layernorm")
         attended, _ = c.attention(
             normed, f"{layer}.self_attn", vision.attention, coordinates, context, LINEAR
@@ -36,13 +36,13 @@ def build_vision(
         normed = c.norm(x, f"{layer}.pre_feedforward_layernorm")
         fed = c.gated_mlp(normed, f"{layer}.mlp", vision.mlp_width, LINEAR)
         x = b.op("Add", x, c.norm(fed, f"{layer}.post_feedforward_layernorm"))
-    projection = c.take(PROJECTION, model.text.width, vision.width)
+    projection = c.take(f"{c.names.vision}.{PROJECTION}", model.text.width, vision.width)
     soft_tokens = c.linear(c.norm(_pool(c, x, vision)), projection, exact=True)
     return b.finish([soft_tokens], [attention_body()])
 
 
 def _embed(c: Components, vision: VisionModel) -> ir.Value:
-    b, name = c.b, f"{TOWER}.patch_embedder"
+    b, name = c.b, f"{c.names.vision}.{TOWER}.patch_embedder"
     centred = b.op("Mul", b.op("Sub", b.inputs["pixels"], 0.5), 2.0)
     projection = c.take(f"{name}.input_proj.weight", vision.width, 3 * vision.patch_size**2)
     places = c.take(f"{name}.position_embedding_table", 2, vision.max_position, vision.width)
@@ -64,7 +64,8 @@ def _pool(c: Components, x: ir.Value, vision: VisionModel) -> ir.Value:
     if not vision.standardize:
         return pooled
     bias, scale = (
-        c.table(c.take(f"{TOWER}.std_{part}", vision.width)) for part in ("bias", "scale")
+        c.table(c.take(f"{c.names.vision}.{TOWER}.std_{part}", vision.width))
+        for part in ("bias", "scale")
     )
     return b.op("Mul", b.op("Sub", pooled, bias), scale)
 
