@@ -8,7 +8,7 @@ from tests.support.small_models import picture
 from tests.support.tools import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/drafting.md"])
 def test_the_python_examples_run_and_print_what_they_show(
     page, bundles, tmp_path, monkeypatch, capsys
 ):

@@ -18,7 +18,7 @@ from gemkiln.bundle.folder import Bundle, open_bundle
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Filling, Reading, Reply
 from gemkiln.many import replies_in_order
-from gemkiln.options import FILL_OPTIONS, READ_OPTIONS, Options, read_options
+from gemkiln.options import FILL_OPTIONS, READ_OPTIONS, Mode, Options, read_options
 from gemkiln.prompt.builder import PromptBuilder
 from gemkiln.prompt.gaps import Parts, read_gaps
 from gemkiln.prompt.image_files import ImageSource
@@ -95,6 +95,17 @@ class Appliance:
         return self._plan.slots
 
     @property
+    def modes(self) -> tuple[Mode, ...]:
+        """The default comes first."""
+        return (
+            ("diffusion", "autoregressive") if self._bundle.model.denoising else ("autoregressive",)
+        )
+
+    @property
+    def has_drafter(self) -> bool:
+        return self._bundle.manifest.drafter is not None
+
+    @property
     def planned_memory(self) -> int:
         """Bytes, with the cache full."""
         return self._plan.total
@@ -107,8 +118,9 @@ class Appliance:
 
         A bad request raises here, before the first event is asked for.
         """
-        request = self._request(prompt, images, read_options(options))
-        return self._submit(Generation(request, self._prompts.vocabulary, self.context))
+        request = self._request(prompt, images, self._options(options))
+        vocabulary, drafts = self._prompts.vocabulary, self.has_drafter
+        return self._submit(Generation(request, vocabulary, self.context, has_drafter=drafts))
 
     def chat_many(
         self, prompts: Iterable[Messages], *, progress: bool = True, **options: Any
@@ -116,7 +128,7 @@ class Appliance:
         """A reply for each prompt, in order. One that fails has its error in its place."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise RequestError("chat_many takes a list of prompts. For one, use chat.")
-        read_options(options)  # a mistake that all would share is raised
+        self._options(options)  # a mistake that all would share is raised
         starts = [partial(self.stream, prompt, **options) for prompt in prompts]
         with closing(replies_in_order(starts, self.slots)) as replies:
             if not progress:
@@ -127,6 +139,7 @@ class Appliance:
         self, text: str, questions: Questions, images: Images = None, **options: Any
     ) -> Reading:
         """Each label's probability, for all questions about a text or pictures, from one step."""
+        self._require_canvas("read")
         if not isinstance(text, str):
             raise RequestError("The text to read must be a string, which may be empty.")
         given = {name: value for name, value in options.items() if value is not None}
@@ -143,6 +156,7 @@ class Appliance:
         **options: Any,
     ) -> Filling:
         """Completes a text whose gaps are marked as [___], as the model's answer to `prompt`."""
+        self._require_canvas("fill")
         chosen = read_options(options, FILL_OPTIONS)
         canvas = read_gaps(text, self._prompts.vocabulary)
         request = self._request(canvas.request() if prompt is None else prompt, images, chosen)
@@ -169,6 +183,16 @@ class Appliance:
 
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
         return Runner(bundle, plan, threads)
+
+    def _options(self, given: Mapping[str, Any]) -> Options:
+        return read_options(given).for_model(self.modes, has_drafter=self.has_drafter)
+
+    def _require_canvas(self, call: str) -> None:
+        if "diffusion" not in self.modes:
+            raise RequestError(
+                f"{call} works on a canvas, and this model is a Gemma 4, which has none. "
+                "Use chat, or a DiffusionGemma."
+            )
 
     def _request(self, prompt: Messages, images: Images, options: Options) -> Request:
         received, turns = time.perf_counter(), read_turns(prompt, images)

@@ -1,6 +1,6 @@
 """What a stream yields, and what requests return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -57,6 +57,16 @@ class CanvasStats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DraftStats:
+    """A round is one left-to-right run of the model, with any drafts that it checks."""
+
+    rounds: int = 0
+    rounds_with_drafts: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     seed: int
     prompt_tokens: int
@@ -69,6 +79,13 @@ class Stats:
     prefill_seconds: float
     first_text_seconds: float | None = None
     canvases: list[CanvasStats]
+    drafts: DraftStats = field(default_factory=DraftStats)
+
+    @property
+    def acceptance_length(self) -> float | None:
+        """The tokens that a round with drafts gave on average, the model's own included."""
+        rounds = self.drafts.rounds_with_drafts
+        return 1 + self.drafts.accepted / rounds if rounds else None
 
     @property
     def steps(self) -> int:
@@ -92,21 +109,28 @@ class Reply:
     def describe(self) -> str:
         """One line for a person: the speed, and anything that cut the reply short."""
         stats = self.stats
-        line = (
-            f"{stats.returned_tokens:,} tokens, {stats.steps:,} steps, "
-            f"{stats.tokens_per_second:,.1f} tokens/s."
-        )
+        counts = {
+            "tokens": stats.returned_tokens,
+            "steps": stats.steps,
+            "rounds": stats.drafts.rounds,
+        }
+        line = "".join(f"{count:,} {unit}, " for unit, count in counts.items() if count)
+        line += f"{stats.tokens_per_second:,.1f} tokens/s."
+        if stats.acceptance_length:
+            line += f" Acceptance length {stats.acceptance_length:.2f}."
         if stats.dropped_messages:
             line += (
                 f" The oldest {stats.dropped_messages} messages were left out to fit the context."
             )
+        answered = self.text.strip() or self.thinking.strip() or self.tool_calls
         if stats.retries:
-            answered = self.text.strip() or self.thinking.strip() or self.tool_calls
             line += (
                 " The first try was blank."
                 if answered
                 else " The model said nothing, twice: reword the request."
             )
+        elif stats.drafts.rounds and not answered and self.finish_reason == "stop":
+            line += " The reply is empty."
         if self.finish_reason == "length":
             line += " Cut off at the token or context limit."
         if not all(canvas.settled for canvas in stats.canvases):

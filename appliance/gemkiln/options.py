@@ -2,8 +2,8 @@
 
 import difflib
 import secrets
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Literal, get_args
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -12,17 +12,18 @@ from gemkiln.errors import RequestError
 ImageTokens = Literal[70, 140, 280, 560, 1120]
 IMAGE_BUDGETS: tuple[int, ...] = get_args(ImageTokens)
 LONGEST_CANVAS = 1024
+MOST_DRAFTS = 16
+Mode = Literal["diffusion", "autoregressive"]
+DENOISING_OPTIONS = ("max_steps", "entropy_bound", "confidence_threshold", "canvas_length")
 
 # Options of the interface that this version cannot honour, with the values that ask for nothing.
 UNAVAILABLE: dict[str, tuple[object, ...]] = {
     "schema": (),
-    "draft_tokens": (0,),
-    "mode": ("diffusion",),
 }
 
 
 class Options(BaseModel):
-    """None stands for the checkpoint's own setting, or for no limit."""
+    """None stands for the checkpoint's or the mode's own setting, or for no limit."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -37,9 +38,33 @@ class Options(BaseModel):
     entropy_bound: float | None = Field(None, ge=0)
     confidence_threshold: float | None = Field(None, ge=0)
     canvas_length: int | None = Field(None, ge=1, le=LONGEST_CANVAS)
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_k: int = Field(0, ge=0, lt=2**31)
-    top_p: float = Field(1.0, gt=0, le=1)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_k: int | None = Field(None, ge=0, lt=2**31)
+    top_p: float | None = Field(None, gt=0, le=1)
+    mode: Mode | None = None
+    draft_tokens: int | None = Field(None, ge=0, le=MOST_DRAFTS)
+
+    def for_model(self, modes: Sequence[Mode], *, has_drafter: bool) -> Self:
+        """With the mode settled. An option that would have no effect is refused."""
+        mode = self.mode or modes[0]
+        if mode not in modes:
+            raise RequestError(
+                "This model is a Gemma 4, which cannot denoise. Use mode='autoregressive', "
+                "or a DiffusionGemma."
+            )
+        idle = [name for name in DENOISING_OPTIONS if getattr(self, name) is not None]
+        if mode == "autoregressive" and idle:
+            raise RequestError(f"{idle[0]} is for denoising, not for {mode} mode. Leave it out.")
+        if self.draft_tokens and mode == "diffusion":
+            raise RequestError(
+                "draft_tokens needs mode='autoregressive'. Set that, or leave it out."
+            )
+        if self.draft_tokens and not has_drafter:
+            raise RequestError(
+                "draft_tokens needs a drafter, and this model has none. Leave it out, or add one "
+                "with `gemkiln export MODEL --drafter SOURCE`."
+            )
+        return self.model_copy(update={"mode": mode})
 
 
 READ_OPTIONS = ("seed", "image_tokens")

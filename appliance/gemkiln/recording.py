@@ -14,13 +14,17 @@ from gemkiln.events import Reply, Step
 from gemkiln.options import read_options
 from gemkiln.prompt.messages import Messages
 from gemkiln.runtime.memory import MemoryPlan
+from gemkiln.runtime.next_token import log_probabilities
 from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import Chunk, Segment, States
+from gemkiln.runtime.segments import Chunk, Drawing, Rows, States
 
 
 @dataclass(frozen=True)
 class Recording:
-    """`encoded_routes` is [layer, position, choice]; `passes` has one entry for each step."""
+    """`encoded_routes` is [layer, position, choice]; `passes` has one entry for each step.
+
+    A `left_to_right` run is one step at temperature 1, whose canvas is the token of each round.
+    """
 
     images: Sequence[Image.Image]
     image_tokens: int
@@ -28,6 +32,7 @@ class Recording:
     encoded_routes: NDArray[np.int32]
     steps: Sequence[Step]
     passes: Sequence[States]
+    left_to_right: bool = False
 
 
 class Recorder(Appliance):
@@ -36,20 +41,39 @@ class Recorder(Appliance):
     def record(
         self, prompt: Messages, images: Sequence[Image.Image] = (), **options: Any
     ) -> Recording:
-        self._runner.encoded, self._runner.passes = [], []
-        *events, reply = self.stream(prompt, images, **options)
+        runner = self._runner
+        runner.encoded, runner.passes = [], []
+        *events, reply = self.stream(prompt, images, **options, draft_tokens=0)
         assert isinstance(reply, Reply)
         assert not reply.stats.cached_tokens
         steps = [event for event in events if isinstance(event, Step)]
         # What came before a retry left nothing behind.
         first = next((index for index, step in enumerate(steps) if step.retry), 0)
+        steps, passes = steps[first:], runner.passes[first:]
+        if rounds := reply.stats.drafts.rounds:
+            passes, runner.encoded = [_joined(runner.encoded[-rounds:])], runner.encoded[:-rounds]
+            steps = [self._as_step([reply.prompt_ids[-1], *reply.token_ids[:-1]], passes[0])]
         return Recording(
             images=images,
             image_tokens=read_options(options).image_tokens,
             prompt_ids=reply.prompt_ids,
-            encoded_routes=np.concatenate(self._runner.encoded, axis=1),
-            steps=steps[first:],
-            passes=self._runner.passes[first:],
+            encoded_routes=_joined(runner.encoded).routes,
+            steps=steps,
+            passes=passes,
+            left_to_right=bool(rounds),
+        )
+
+    def _as_step(self, tokens: list[int], states: States) -> Step:
+        greedy = [(Drawing(0, 0, 0, 1), range(len(tokens)))]
+        argmax, logits = self._runner.next_token.draw(states.hidden, greedy)
+        return Step(
+            canvas_index=0,
+            step=1,
+            temperature=1,
+            canvas=tokens,
+            draft=argmax,
+            entropy=[float(-np.exp(logs) @ logs) for logs in map(log_probabilities, logits)],
+            accepted=[True] * len(tokens),
         )
 
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
@@ -58,14 +82,18 @@ class Recorder(Appliance):
 
 
 class _RecordingRunner(Runner):
-    encoded: list[NDArray[np.int32]]
+    encoded: list[States]
     passes: list[States]
 
-    def run_backbone(self, segments: Sequence[Segment]) -> States:
+    def run_backbone(self, segments: Sequence[Rows]) -> States:
         [segment] = segments
         states = super().run_backbone(segments)
-        if isinstance(segment, Chunk):
-            self.encoded.append(states.routes)
-        else:
-            self.passes.append(states)
+        (self.encoded if isinstance(segment, Chunk) else self.passes).append(states)
         return states
+
+
+def _joined(parts: Sequence[States]) -> States:
+    return States(
+        np.concatenate([part.hidden for part in parts]),
+        np.concatenate([part.routes for part in parts], axis=1),
+    )

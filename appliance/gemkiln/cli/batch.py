@@ -23,10 +23,15 @@ from gemkiln.cli.choice import (
 from gemkiln.cli.console import progress_bar
 from gemkiln.cli.inputs import (
     CanvasLengthOption,
+    DraftTokensOption,
     MaxStepsOption,
     MaxTokensOption,
+    ModeOption,
     SeedOption,
+    TemperatureOption,
     ThinkingOption,
+    TopKOption,
+    TopPOption,
     decoded,
     with_piped,
 )
@@ -53,6 +58,11 @@ def batch(
     max_tokens: MaxTokensOption = None,
     max_steps: MaxStepsOption = None,
     canvas_length: CanvasLengthOption = None,
+    mode: ModeOption = None,
+    draft_tokens: DraftTokensOption = None,
+    temperature: TemperatureOption = None,
+    top_k: TopKOption = None,
+    top_p: TopPOption = None,
     seed: SeedOption = None,
     device: DeviceOption = "auto",
     context: ContextOption = None,
@@ -67,6 +77,11 @@ def batch(
         "max_tokens": max_tokens,
         "max_steps": max_steps,
         "canvas_length": canvas_length,
+        "mode": mode,
+        "draft_tokens": draft_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
         "seed": seed,
     }
     read_options(options)  # mistakes show before the model loads
@@ -126,6 +141,7 @@ def _fields(reply: Reply | GemkilnError) -> dict[str, Any]:
     fields = {name: value for name, value in asdict(reply).items() if not name.endswith("_ids")}
     fields["stats"] |= {
         "steps": reply.stats.steps,
+        "acceptance_length": reply.stats.acceptance_length,
         "tokens_per_second": reply.stats.tokens_per_second,
     }
     return fields

@@ -21,12 +21,17 @@ from gemkiln.cli.choice import (
 from gemkiln.cli.console import say
 from gemkiln.cli.inputs import (
     CanvasLengthOption,
+    DraftTokensOption,
     ImageOption,
     ImageTokensOption,
     MaxStepsOption,
     MaxTokensOption,
+    ModeOption,
     SeedOption,
+    TemperatureOption,
     ThinkingOption,
+    TopKOption,
+    TopPOption,
     pictures_of,
     with_piped,
 )
@@ -56,6 +61,11 @@ def chat(
     truncate: Annotated[
         bool, typer.Option("--truncate", help="Drop the oldest turns when the context is full.")
     ] = False,
+    mode: ModeOption = None,
+    draft_tokens: DraftTokensOption = None,
+    temperature: TemperatureOption = None,
+    top_k: TopKOption = None,
+    top_p: TopPOption = None,
     seed: SeedOption = None,
     context: ContextOption = None,
     cache_bits: CacheBitsOption = None,
@@ -70,6 +80,11 @@ def chat(
         "max_steps": max_steps,
         "canvas_length": canvas_length,
         "truncate": truncate,
+        "mode": mode,
+        "draft_tokens": draft_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
         "seed": seed,
     }
     read_options(options)  # mistakes show before the model loads

@@ -10,6 +10,7 @@ from PIL import Image
 
 from gemkiln.cli.console import say
 from gemkiln.errors import RequestError
+from gemkiln.options import Mode
 from gemkiln.prompt.image_files import load_image
 
 PIPE_PATIENCE_SECONDS = 3
@@ -20,6 +21,15 @@ ThinkingOption = Annotated[bool, typer.Option("--thinking", help="Think before a
 MaxTokensOption = Annotated[int | None, typer.Option(help="Most tokens of a reply.")]
 MaxStepsOption = Annotated[int | None, typer.Option(help="Most denoising steps a canvas.")]
 CanvasLengthOption = Annotated[int | None, typer.Option(help="Tokens denoised together.")]
+ModeOption = Annotated[
+    Mode | None, typer.Option(help="Default: diffusion, where the model has it.")
+]
+DraftTokensOption = Annotated[
+    int | None, typer.Option(help="Drafts a round; 0 for none. Default: as many as pay.")
+]
+TemperatureOption = Annotated[float | None, typer.Option(help="0 takes the likeliest token.")]
+TopKOption = Annotated[int | None, typer.Option(help="Draw from this many tokens; 0 for all.")]
+TopPOption = Annotated[float | None, typer.Option(help="Draw from this much probability.")]
 SeedOption = Annotated[int | None, typer.Option(help="Makes replies repeatable.")]
 
 

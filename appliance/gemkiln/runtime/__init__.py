@@ -1,1 +1,1 @@
-"""Schedules denoising and runs it on ONNX Runtime."""
+"""Schedules denoising and decoding, and runs them on ONNX Runtime."""

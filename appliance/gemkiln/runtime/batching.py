@@ -8,7 +8,7 @@ from gemkiln.runtime.task import Task
 def share_out(tasks: Sequence[Task], chunk_tokens: int) -> dict[Task, int]:
     """The length of each chunk, for running tasks in order of arrival.
 
-    Every canvas gets its pass in every batch, so a prompt can slow a reply but not stall it; beside
+    Each reply gets a pass or round in each batch, so a prompt can slow it but not stall it; beside
     one, prompts get half their room. They share it equally, and what a short one leaves goes to
     the rest. One picture may exceed its share, and any other that would waits for the next batch.
     """

@@ -51,6 +51,7 @@ class Canvas:
         retry: bool = False,
     ) -> None:
         chosen = options.model_dump(include=set(Denoising.model_fields), exclude_none=True)
+        assert model.denoising
         self._settings = model.denoising.model_copy(update=chosen)
         self._index = index
         self._options = options
@@ -71,11 +72,13 @@ class Canvas:
         counters = noise.counters(
             self._options.seed, "draw", self._step, self._positions, retry=self._retry
         )
+        options = self._options
+        factor = 1 if options.temperature is None else options.temperature
         sampling = Sampling(
             temperature=temperature,
-            draw_temperature=temperature * self._options.temperature,
-            top_k=self._options.top_k,
-            top_p=self._options.top_p,
+            draw_temperature=temperature * factor,
+            top_k=options.top_k or 0,
+            top_p=options.top_p or 1,
             counters=counters[self._gaps],
             wants_soft_embedding=self._step < self._settings.max_steps,
         )

@@ -1,50 +1,72 @@
-"""A reply: denoise a canvas, encode it, and go on to the next until the text ends."""
+"""A reply, which grows by a denoised canvas or by a round of drawn tokens until its text ends."""
 
 import logging
 from dataclasses import replace
 
-from gemkiln.events import Delta, Event, FinishReason, Reply
+from gemkiln.events import CanvasStats, Delta, Event, FinishReason, Reply
 from gemkiln.prompt.vocabulary import Vocabulary
 from gemkiln.reply.channels import ChannelSplitter
 from gemkiln.reply.writer import ReplyWriter
 from gemkiln.runtime.canvas import Canvas
 from gemkiln.runtime.pages import PageTable
-from gemkiln.runtime.segments import CanvasPass, Outcome, Samples
+from gemkiln.runtime.rounds import Rounds
+from gemkiln.runtime.segments import CanvasPass, Drawn, Outcome, Round, Samples
 from gemkiln.runtime.task import Request, Task
 
 
 class Generation(Task):
-    def __init__(self, request: Request, vocabulary: Vocabulary, context: int) -> None:
+    """It has a canvas while it denoises, and none while it goes left to right."""
+
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, context: int, *, has_drafter: bool
+    ) -> None:
         super().__init__(request)
         self._vocabulary = vocabulary
         self._limit = min(context - len(self._ids), self._options.max_tokens or context)
         self._writer = self._new_writer()
-        self._canvas = Canvas(0, len(self._ids), self._model, self._options)
+        self._rounds = Rounds(self._options, has_drafter=has_drafter)
+        self._canvas: Canvas | None = None
+        if self._options.mode == "diffusion":
+            self._canvas = Canvas(0, len(self._ids), self._model, self._options)
+        else:
+            self._held, self.keys = 1, self.keys[:-1]
         self._blank_steps = 0
         self._first_text: float | None = None
 
-    def next_pass(self, table: PageTable) -> CanvasPass:
-        return self._canvas.next_pass(table)
+    def next_pass(self, table: PageTable) -> CanvasPass | Round:
+        if self._canvas:
+            return self._canvas.next_pass(table)
+        room = self._limit - len(self._writer.token_ids)
+        return self._rounds.next_round(table, self._encoded, self._ids[-1], room)
 
     def finish_pass(self, outcome: Outcome) -> list[Event]:
-        assert isinstance(outcome, Samples)
+        if isinstance(outcome, Drawn):
+            tokens = self._rounds.advance(outcome)
+            self._ids += tokens
+            self._encoded += len(tokens)
+            return self._written(self._writer.extend(tokens))
+        assert self._canvas and isinstance(outcome, Samples)
         step, stats = self._canvas.advance(outcome), self._canvas.outcome
-        if stats is None:
-            return [step]
-        deltas = self._writer.extend(self._canvas.draft)
+        return [step, *(self._commit(self._canvas.draft, stats) if stats else ())]
+
+    def _commit(self, tokens: list[int], stats: CanvasStats) -> list[Event]:
+        deltas = self._writer.extend(tokens)
         if not self._canvases:
             if self._writer.is_blank and not self._blank_steps:
                 self._blank_steps, self._writer = stats.steps, self._new_writer()
                 self._canvas = Canvas(0, len(self._ids), self._model, self._options, retry=True)
-                return [step]
+                return []
             stats = replace(stats, steps=stats.steps + self._blank_steps)
         self._canvases.append(stats)
-        self._note_first(deltas)
-        if self._writer.finish_reason:
-            return [step, *deltas, self._reply(self._writer.finish_reason)]
-        self._ids += self._canvas.draft
+        self._ids += tokens
         self._canvas = Canvas(len(self._canvases), len(self._ids), self._model, self._options)
-        return [step, *deltas]
+        return self._written(deltas)
+
+    def _written(self, deltas: list[Delta]) -> list[Event]:
+        if deltas and self._first_text is None:
+            self._first_text = self._seconds()
+        reason = self._writer.finish_reason
+        return [*deltas, self._reply(reason)] if reason else [*deltas]
 
     def _new_writer(self) -> ReplyWriter:
         options = self._options
@@ -53,14 +75,11 @@ class Generation(Task):
         )
         return ReplyWriter(splitter, self._model.tokens.end, options.stop, self._limit)
 
-    def _note_first(self, deltas: list[Delta]) -> None:
-        if deltas and self._first_text is None:
-            self._first_text = self._seconds()
-
     def _reply(self, finish_reason: FinishReason) -> Reply:
         self.finished, writer = True, self._writer
         if writer.is_blank:
             logging.getLogger("gemkiln").warning("The model's reply is empty. Reword the request.")
+        stats = self._stats(len(writer.token_ids), self._first_text, int(self._blank_steps > 0))
         return Reply(
             text=writer.text,
             thinking=writer.thinking,
@@ -71,5 +90,5 @@ class Generation(Task):
             finish_reason=finish_reason,
             prompt_ids=self._prompt.ids,
             token_ids=writer.token_ids,
-            stats=self._stats(len(writer.token_ids), self._first_text, int(self._blank_steps > 0)),
+            stats=replace(stats, drafts=self._rounds.stats),
         )

@@ -25,11 +25,11 @@ class Head:
         self._dropped_mass = 0.0 if bundle.manifest.precision == "full" else DROPPED_MASS
         self._session = open_graph(bundle.folder / HEAD_FILE, contract.head(text), threads)
         self._run_options = run_options
-        # The file holds the table alone, so its size gives its type.
-        wide = bundle.manifest.files[EMBEDDING_FILE].size >= 4 * text.vocabulary * text.width
         self._table = np.memmap(
             bundle.folder / EMBEDDING_FILE,
-            np.float32 if wide else ml_dtypes.bfloat16,
+            np.float32
+            if bundle.embedding_element == contract.Element.FLOAT
+            else ml_dtypes.bfloat16,
             "r",
             shape=(text.vocabulary, text.width),
         )

@@ -9,7 +9,7 @@ from gemkiln.bundle import contract
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.model import LayerKind, Model
 from gemkiln.errors import GemkilnError
-from gemkiln.options import IMAGE_BUDGETS
+from gemkiln.options import IMAGE_BUDGETS, MOST_DRAFTS
 from gemkiln.runtime.pages import pages_needed
 
 DEFAULT_CHUNK_TOKENS = 512
@@ -57,12 +57,16 @@ class MemoryPlan:
         The factors are fitted to measurements; benchmarks/long_context.py checks them.
         """
         text, vision, picture = self.model.text, self.model.vision, max(IMAGE_BUDGETS)
-        canvases = self.slots * self.model.denoising.canvas_length
+        denoising, rounds = self.model.denoising, self.slots * (MOST_DRAFTS + 1)
+        canvases = self.slots * denoising.canvas_length if denoising else 0
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
         inner = text.mlp_width + text.experts_per_token * text.expert_width
-        backbone = (canvases + self.chunk_tokens + picture) * (4 * text.width + 2 * heads + inner)
+        backbone = (max(canvases, rounds) + self.chunk_tokens + picture) * (
+            4 * text.width + 2 * heads + inner
+        )
         per_sampled_row = text.vocabulary + SOFT_EMBEDDING_SEGMENTS * text.width
         head = min(canvases, SAMPLED_ROWS) * per_sampled_row + 3 * canvases * text.width
+        head += rounds * text.vocabulary
         per_patch = 9 * vision.patch_size**2 + 8 * vision.width + vision.mlp_width // 2
         tower = picture * vision.pool_size**2 * per_patch + REMEMBERED_IMAGE_TOKENS * text.width
         return (

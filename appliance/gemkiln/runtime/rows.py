@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import RowKind
 from gemkiln.bundle.model import LayerKind, TextModel
-from gemkiln.runtime.pages import NO_PAGE
-from gemkiln.runtime.segments import CanvasPass, Chunk, Segment
+from gemkiln.runtime.pages import NO_PAGE, PageTable
+from gemkiln.runtime.segments import CanvasPass, Chunk, Rows
 
 RowData = dict[str, NDArray[np.int32]]
 
 
-def pack_rows(segments: Sequence[Segment], text: TextModel) -> RowData:
+def pack_rows(segments: Sequence[Rows], text: TextModel) -> RowData:
     parts = [
         _rows(segment, sequence, first_row, text)
         for sequence, (segment, first_row) in enumerate(
@@ -23,18 +23,21 @@ def pack_rows(segments: Sequence[Segment], text: TextModel) -> RowData:
     ]
     packed = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     for kind in text.kinds:
-        tables = [segment.table.pages[kind] for segment in segments]
-        slots = max(map(len, tables))
-        padded = [table + [NO_PAGE] * (slots - len(table)) for table in tables]
-        packed[contract.page_table(kind)] = np.array(padded, np.int32)
+        packed[contract.page_table(kind)] = stack_tables([s.table for s in segments], kind)
     return packed
 
 
-def first_rows(segments: Sequence[Segment]) -> list[int]:
+def stack_tables(tables: Sequence[PageTable], kind: LayerKind) -> NDArray[np.int32]:
+    listed = [table.pages[kind] for table in tables]
+    slots = max(map(len, listed))
+    return np.array([pages + [NO_PAGE] * (slots - len(pages)) for pages in listed], np.int32)
+
+
+def first_rows(segments: Sequence[Rows]) -> list[int]:
     return [int(row) for row in np.cumsum([0, *(len(s.ids) for s in segments[:-1])])]
 
 
-def _rows(segment: Segment, sequence: int, first_row: int, text: TextModel) -> RowData:
+def _rows(segment: Rows, sequence: int, first_row: int, text: TextModel) -> RowData:
     count = len(segment.ids)
     is_canvas = isinstance(segment, CanvasPass)
     rows = {
@@ -66,11 +69,12 @@ def _seen_by_chunk(chunk: Chunk, kind: LayerKind, text: TextModel) -> NDArray[np
     seen = np.zeros((len(positions), 4), np.int32)
     seen[:, 0] = np.maximum(positions - _reach(kind, text), 0)
     seen[:, 1] = positions + 1
-    # A picture's tokens all see each other, even beyond the window.
-    for span in chunk.images if text.bidirectional_images else ():
+    causal = not text.bidirectional_images or (text.windowed_images and kind == "global")
+    for span in () if causal else chunk.images:
         picture = seen[span.start - chunk.start : span.end - chunk.start]
-        picture[:, 0] = np.minimum(picture[:, 0], span.start)
         picture[:, 1] = span.end
+        if not text.windowed_images:
+            picture[:, 0] = np.minimum(picture[:, 0], span.start)
     return seen
 
 

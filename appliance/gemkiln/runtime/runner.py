@@ -1,7 +1,5 @@
 """Executes segments on the bundle's graphs, and owns the cache's memory."""
 
-import math
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +7,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.contract import ELEMENT_BYTES, Element
+from gemkiln.bundle.contract import Element
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import BACKBONE_FILE, VISION_FILE
 from gemkiln.bundle.model import LayerKind
-from gemkiln.errors import GemkilnError
 from gemkiln.prompt.image_grid import Picture
+from gemkiln.runtime.cache import Cache, in_place
+from gemkiln.runtime.drafting import open_drafter
+from gemkiln.runtime.drafting.speculation import Speculation
 from gemkiln.runtime.head import Head
 from gemkiln.runtime.memory import MemoryPlan
+from gemkiln.runtime.next_token import NextTokenHead
 from gemkiln.runtime.pictures import PictureCache
 from gemkiln.runtime.rows import first_rows, pack_rows
-from gemkiln.runtime.segments import CanvasPass, Labels, Outcome, Sampling, Segment, States
+from gemkiln.runtime.segments import (
+    CanvasPass,
+    Chunk,
+    Labels,
+    Outcome,
+    Round,
+    Rows,
+    Sampling,
+    Segment,
+    States,
+)
 from gemkiln.runtime.sessions import open_graph, run_options
 
 
@@ -36,40 +47,46 @@ class Runner:
         self._vision = open_graph(bundle.folder / VISION_FILE, contract.vision(model), threads)
         self._pictures = PictureCache()
         self._binding = self._backbone.io_binding()
-        self._cache: dict[LayerKind, list[NDArray[Any]]] = {kind: [] for kind in model.text.kinds}
-        for index, layer in enumerate(model.text.layers):
-            ports = contract.cache_ports(index, layer, plan.cache_element)
-            self._cache[layer.kind] += [self._bind_cache(p, plan.pages[layer.kind]) for p in ports]
+        self._cache = Cache(plan)
+        for port in self._cache.ports:
+            self._binding.bind_input(port.name, *self._cache.binding(port))
+            self._binding.bind_output(contract.updated(port.name), *self._cache.binding(port))
+        self.next_token = NextTokenHead(bundle, threads, self._run_options)
+        self.speculation = Speculation(
+            self.next_token, open_drafter(bundle, self._cache, threads, self._run_options)
+        )
 
     def run(self, segments: Sequence[Segment]) -> list[Outcome]:
         """Runs all segments as one batch, and returns the outcome of each."""
-        hidden = self.run_backbone(segments).hidden
-        outcomes: list[Outcome] = [False] * len(segments)
+        batch = self.speculation.draft(segments)
+        hidden = self.run_backbone(batch).hidden
+        firsts = first_rows(batch)
+        states = np.split(hidden, firsts[1:])
+        outcomes: dict[int, Outcome] = {}
         sampled: dict[int, tuple[NDArray[Any], Sampling]] = {}
-        for index, (segment, first) in enumerate(zip(segments, first_rows(segments), strict=True)):
-            own = hidden[first : first + len(segment.ids)]
-            if not isinstance(segment, CanvasPass):
+        for index, (segment, own) in enumerate(zip(segments, states, strict=True)):
+            if isinstance(segment, Chunk):
                 outcomes[index] = bool(np.isfinite(own).all())
+            elif isinstance(segment, Round):
+                continue
             elif isinstance(segment.wanted, Labels):
                 outcomes[index] = self._head.label_logits(own[segment.chosen], segment.wanted)
             else:
-                sampled[index] = first + segment.chosen, segment.wanted
-        for index, samples in zip(
-            sampled, self._head.sample(hidden, [*sampled.values()]), strict=True
-        ):
-            outcomes[index] = samples
-        return outcomes
+                sampled[index] = firsts[index] + segment.chosen, segment.wanted
+        outcomes.update(zip(sampled, self._head.sample(hidden, [*sampled.values()]), strict=True))
+        outcomes.update(self.speculation.check(segments, batch, states))
+        return [outcomes[index] for index in range(len(segments))]
 
-    def run_backbone(self, segments: Sequence[Segment]) -> States:
+    def run_backbone(self, segments: Sequence[Rows]) -> States:
         text = self._model.text
         vectors = self._vectors(segments)
         feeds = {**pack_rows(segments, text), "vectors": vectors}
         for name, array in feeds.items():
             self._binding.bind_cpu_input(name, array)
         hidden = np.empty_like(vectors)
-        self._binding.bind_output("hidden", *_in_place(hidden, Element.FLOAT))
+        self._binding.bind_output("hidden", *in_place(hidden, Element.FLOAT))
         routes = np.empty((len(text.layers), len(vectors), text.experts_per_token), np.int32)
-        self._binding.bind_output("routes", *_in_place(routes, Element.INT32))
+        self._binding.bind_output("routes", *in_place(routes, Element.INT32))
         self._backbone.run_with_iobinding(self._binding, self._run_options)
         return States(hidden, routes)
 
@@ -80,8 +97,7 @@ class Runner:
         return np.array(self._vision.run(None, feeds, self._run_options)[0])
 
     def copy_page(self, kind: LayerKind, source: int, target: int) -> None:
-        for buffer in self._cache[kind]:
-            buffer[target] = buffer[source]
+        self._cache.copy_page(kind, source, target)
 
     def interrupt(self) -> None:
         """From any thread: runs fail at their next operator, until `resume`."""
@@ -93,9 +109,11 @@ class Runner:
     def close(self) -> None:
         """Frees the model now, even if an error's traceback still refers to this runner."""
         self._head.close()
+        self.next_token.close()
+        self.speculation.close()
         del self._binding, self._backbone, self._vision, self._pictures, self._cache
 
-    def _vectors(self, segments: Sequence[Segment]) -> NDArray[np.float32]:
+    def _vectors(self, segments: Sequence[Rows]) -> NDArray[np.float32]:
         vectors = np.zeros((sum(len(s.ids) for s in segments), self._model.text.width), np.float32)
         for segment, first in zip(segments, first_rows(segments), strict=True):
             own = vectors[first : first + len(segment.ids)]
@@ -106,22 +124,3 @@ class Runner:
             elif segment.soft_embedding is not None:
                 own[:] = segment.soft_embedding
         return vectors
-
-    def _bind_cache(self, port: contract.Port, pages: int) -> NDArray[Any]:
-        """One buffer is both input and output. It takes memory only as its pages are used."""
-        shape = (pages, *map(int, port.shape[1:]))
-        dtype = np.dtype(f"u{ELEMENT_BYTES[port.element]}")
-        try:
-            memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise GemkilnError(
-                f"There is no memory for the cache: {error.strerror}. Choose a smaller context."
-            ) from error
-        buffer = np.frombuffer(memory, dtype).reshape(shape)
-        self._binding.bind_input(port.name, *_in_place(buffer, port.element))
-        self._binding.bind_output(contract.updated(port.name), *_in_place(buffer, port.element))
-        return buffer
-
-
-def _in_place(array: NDArray[Any], element: Element) -> tuple[str, int, int, tuple[int, ...], int]:
-    return "cpu", 0, int(element), array.shape, array.ctypes.data

@@ -11,7 +11,7 @@ from gemkiln.runtime.pages import PageTable
 
 @dataclass(frozen=True)
 class Chunk:
-    """Tokens that are encoded into the cache: part of a prompt, or a finished canvas."""
+    """Tokens that are encoded into the cache: part of a prompt, a finished canvas, or a round."""
 
     table: PageTable
     start: int
@@ -49,6 +49,31 @@ class CanvasPass:
 
 
 @dataclass(frozen=True)
+class Drawing:
+    """How a left-to-right reply draws its tokens. The noise depends on seed and position alone."""
+
+    seed: int
+    temperature: float
+    top_k: int
+    top_p: float
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """Encodes the newest token at `start` with drafts after it, and draws what follows each.
+
+    An `adaptive` round has as many drafts as pay, up to `most_drafts`.
+    """
+
+    table: PageTable
+    start: int
+    token: int
+    drawing: Drawing
+    most_drafts: int
+    adaptive: bool
+
+
+@dataclass(frozen=True)
 class States:
     """The backbone's final states, and the experts chosen as [layer, row, choice]."""
 
@@ -64,6 +89,17 @@ class Samples:
     soft_embedding: NDArray[np.float32]
 
 
-Segment = Chunk | CanvasPass
-# For Sampling, for Labels, and whether a Chunk's states were all finite.
-Outcome = Samples | NDArray[np.float64] | bool
+@dataclass(frozen=True)
+class Drawn:
+    """`tokens` are the accepted drafts, and last the target's own."""
+
+    tokens: list[int]
+    drafted: int
+    finite: bool = True
+
+
+# What the backbone takes: a Round goes in as a Chunk, once it has its drafts.
+Rows = Chunk | CanvasPass
+Segment = Rows | Round
+# For Sampling, for Labels, for a Round, and whether a Chunk's states were all finite.
+Outcome = Samples | NDArray[np.float64] | Drawn | bool

@@ -1,4 +1,4 @@
-"""What every kind of request does: encode its pending tokens, then make passes over a canvas."""
+"""What every kind of request does: encode its pending tokens, then make passes or rounds."""
 
 import time
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from gemkiln.prompt.prompt import ImageSpan, Prompt
 from gemkiln.runtime.canvas import require_numbers
 from gemkiln.runtime.pages import PageTable
 from gemkiln.runtime.prefixes import Keys
-from gemkiln.runtime.segments import CanvasPass, Chunk, Outcome, Segment
+from gemkiln.runtime.segments import CanvasPass, Chunk, Outcome, Round, Segment
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Task(ABC):
         self._received = request.received
         self._ids = list(request.prompt.ids)
         self._encoded = self._cached = 0
+        # Tokens at the end that no chunk takes, because a round will.
+        self._held = 0
         self._pins: set[int] = set()
         self._canvases: list[CanvasStats] = []
         self._queue_seconds = self._prefill_seconds = 0.0
@@ -51,7 +53,7 @@ class Task(ABC):
 
     @property
     def pending(self) -> int:
-        return len(self._ids) - self._encoded
+        return len(self._ids) - self._held - self._encoded
 
     @property
     def encoded_keys(self) -> Keys:
@@ -65,14 +67,14 @@ class Task(ABC):
 
     def begin(self, cached: int, common: int) -> list[Event]:
         self._encoded = self._cached = cached
-        self._pins = {self._prompt.system_end, common, len(self._ids)}
+        self._pins = {self._prompt.system_end, common, len(self._ids) - self._held}
         self._queue_seconds = self._seconds()
         return [] if self.pending else [self._prefill_progress()]
 
     def chunk_length(self, room: int) -> int:
         """More than `room` only for a picture that comes next."""
         start = self._encoded
-        limit = min(start + room, len(self._ids), *(pin for pin in self._pins if pin > start))
+        limit = min([start + min(room, self.pending), *(pin for pin in self._pins if pin > start)])
         return chunk_end(start, limit, self._prompt.images) - start
 
     def next_chunk(self, table: PageTable, length: int) -> Chunk:
@@ -93,13 +95,13 @@ class Task(ABC):
     def finish_chunk(self, chunk: Chunk, finite: Outcome) -> list[Event]:
         require_numbers(finite)  # before its pages can be remembered for others
         self._encoded += len(chunk.ids)
-        if self._encoded != len(self._prompt.ids):
+        if self.pending or len(self._ids) != len(self._prompt.ids):
             return []
         self._prefill_seconds = self._seconds() - self._queue_seconds
         return [self._prefill_progress()]
 
     @abstractmethod
-    def next_pass(self, table: PageTable) -> CanvasPass: ...
+    def next_pass(self, table: PageTable) -> CanvasPass | Round: ...
 
     @abstractmethod
     def finish_pass(self, outcome: Outcome) -> Sequence[object]: ...
@@ -108,7 +110,8 @@ class Task(ABC):
         return time.perf_counter() - self._received
 
     def _prefill_progress(self) -> Progress:
-        return Progress(stage="prefill", done=self._encoded, total=len(self._prompt.ids))
+        total = len(self._prompt.ids)
+        return Progress(stage="prefill", done=self._encoded if self.pending else total, total=total)
 
     def _stats(self, returned: int, first_text: float | None = None, retries: int = 0) -> Stats:
         return Stats(

@@ -41,7 +41,7 @@ def starter_bundle() -> Path:
 
 def _edition() -> str:
     digest = hashlib.sha256(f"{version('gemkiln')} {FORMAT_VERSION}".encode())
-    for path in sorted(CHECKPOINT.iterdir()):
+    for path in sorted([*CHECKPOINT.iterdir(), *DRAFTER_CHECKPOINT.iterdir()]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
@@ -57,6 +57,7 @@ def _is_sound(folder: Path) -> bool:
 def _export(folder: Path) -> None:
     """As a user would, and in a process of its own, so that serving never imports transformers."""
     command = [sys.executable, "-P", "-m", "gemkiln", "export", str(CHECKPOINT), "-o", str(folder)]
+    command += ["--drafter", str(DRAFTER_CHECKPOINT)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if done.returncode:
         *_, reason = ["It was stopped.", *done.stderr.decode(errors="replace").splitlines()]

@@ -1,0 +1,96 @@
+"""From final states to the tokens that follow them, in left-to-right decoding."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.bundle import contract
+from gemkiln.bundle.folder import Bundle
+from gemkiln.bundle.manifest import EMBEDDING_FILE
+from gemkiln.runtime import noise
+from gemkiln.runtime.huge_pages import prefer_huge_pages
+from gemkiln.runtime.segments import Drawing
+from gemkiln.runtime.sessions import Session, create_session
+
+# Denoising counts its steps from 1, which leaves this noise to left-to-right draws.
+NOISE_STEP = 0
+
+# A way of drawing, and the positions of the tokens to be drawn that way.
+Draws = Sequence[tuple[Drawing, range]]
+
+
+def draw_feeds(draws: Draws, vocabulary: int) -> dict[str, NDArray[Any]]:
+    """A drafter that draws with these shares the target's noise."""
+    counts = [len(positions) for _, positions in draws]
+    counters = [noise.counters(how.seed, "draw", NOISE_STEP, at) for how, at in draws]
+    return {
+        "temperature": np.repeat([how.temperature for how, _ in draws], counts).astype(np.float32),
+        "top_k": np.repeat([how.top_k for how, _ in draws], counts).astype(np.int32),
+        "top_p": np.repeat([how.top_p for how, _ in draws], counts).astype(np.float32),
+        "counters": np.concatenate(counters),
+        "allowed": np.empty((0, contract.mask_words(vocabulary)), np.int32),
+    }
+
+
+def log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max()
+    logs: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum())
+    return logs
+
+
+class NextTokenHead:
+    def __init__(self, bundle: Bundle, threads: int, run_options: Any) -> None:
+        self._bundle = bundle
+        self._threads = threads
+        self._run_options = run_options
+
+    def draw(self, hidden: NDArray[np.float32], draws: Draws) -> tuple[list[int], NDArray[Any]]:
+        """The token after each state, and the soft-capped logits that it was drawn from."""
+        feeds = {"hidden": hidden, **draw_feeds(draws, self._bundle.model.text.vocabulary)}
+        drawn, logits = self._session.run(None, feeds, self._run_options)
+        return drawn.tolist(), logits
+
+    def close(self) -> None:
+        vars(self).pop("_session", None)
+
+    @cached_property
+    def _session(self) -> Session:
+        folder = self._bundle.folder
+        session = create_session(_graph(self._bundle), threads=self._threads, folder=folder)
+        prefer_huge_pages(folder)
+        return session
+
+
+def _graph(bundle: Bundle) -> bytes:
+    """Made here and not at export, so that a bundle of any format version has this mode."""
+    from onnx import TensorProto, helper  # slow, and a server may only ever denoise
+
+    text, domain = bundle.model.text, contract.DOMAIN
+    signature = contract.next_token(text)
+    table = TensorProto(
+        name="table",
+        data_type=bundle.embedding_element,
+        dims=[text.vocabulary, text.width],
+        data_location=TensorProto.EXTERNAL,
+    )
+    table.external_data.add(key="location", value=EMBEDDING_FILE)
+    settings = [port.name for port in contract.draw_ports(text.vocabulary)]
+    nodes = [
+        helper.make_node(
+            "Logits", ["hidden", "table"], ["logits"], domain=domain, soft_cap=float(text.soft_cap)
+        ),
+        helper.make_node("Draw", ["logits", *settings], ["drawn"], domain=domain),
+    ]
+    inputs, outputs = (
+        [helper.make_tensor_value_info(port.name, port.element, port.shape) for port in ports]
+        for ports in (signature.inputs, signature.outputs)
+    )
+    model = helper.make_model(
+        helper.make_graph(nodes, "next_token", inputs, outputs, [table]),
+        ir_version=contract.IR_VERSION,
+        opset_imports=[helper.make_opsetid(*opset) for opset in contract.OPSETS.items()],
+    )
+    return bytes(model.SerializeToString())
