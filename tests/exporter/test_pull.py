@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save
 
 from gemkiln import ExportError
 from gemkiln.bundle.folder import open_bundle
+from gemkiln.cli.pull import PUBLISHED_DRAFTER
 from gemkiln.runtime.machine import Memory
 from gemkiln.store import default_model, remember, stored_models, unfinished_pulls
 from gemkiln_export.export import export
@@ -78,7 +79,7 @@ def test_it_states_its_needs_stores_the_bundle_and_makes_it_the_default(
     remember("starter")
     told = pull()
     assert re.match(
-        r".*\n +Download +\d.* MB\n +Disk +up to .*\n +Memory +\d.*\n.* shard 1 of", told
+        r".*\n +Download +\d.* MB\n +Disk +up to .*\n +Memory +\d.*\n.*\n.* shard 1 of", told
     )
     assert "100%" in told
     assert (assert_stored().source.name, assert_stored().source.revision) == (PUBLISHED, COMMIT)
@@ -412,3 +413,56 @@ def test_tied_copies_in_different_shards_are_still_compared(hub, checkpoints, tm
     hub.repos["org/untied"] = resharded(source, 30, shuffle=True)
     with pytest.raises(ExportError, match=r"lm_head\.weight differs"):
         Pull(tmp_path / "model", "q4", None, lambda _: None, lambda *_: None).from_hub("org/untied")
+
+
+@pytest.fixture
+def offer_drafter(hub, drafters):
+    return lambda geometry="wide": hub.repos.update(
+        {PUBLISHED_DRAFTER: files_of(drafters(geometry))}
+    )
+
+
+def test_gemma4_comes_with_its_drafter(
+    hub, offer_drafter, checkpoints, bundles, own_home, tmp_path
+):
+    hub.repos["google/gemma-4-26B-A4B-it"] = files_of(checkpoints("gemma4-plain"))
+    offer_drafter("gemma4-plain")
+    assert re.search(
+        f"Drafter +{PUBLISHED_DRAFTER}: .* kB to download", pull("gemma4", "--dry-run")
+    )
+    assert hub.weights_fetched() < 50_000
+    assert "with a drafter" in pull("gemma4")
+    manifest = open_bundle("gemma4").manifest
+    assert manifest.files == open_bundle(bundles("gemma4-plain", "q4", "plain")).manifest.files
+    assert manifest.drafter.source.revision == COMMIT
+    assert not [*(own_home / "models").glob(".*"), *tmp_path.glob("hub/**/*.safetensors")]
+
+
+def test_a_later_pull_adds_a_missing_drafter_and_resumes_it(hub, offer_drafter, assert_stored):
+    assert "Going on without the drafter" in pull()
+    offer_drafter()
+    assert "Drafter" not in pull("diffusiongemma", "--no-drafter")
+    assert_stored()
+    hub.fetched.clear()
+
+    def cut_short(handler, name, content):
+        if is_body(handler, name, content) and hub.weights_fetched():
+            return handler.answer(b"", 403)
+        return content[:20_000] if is_body(handler, name, content) else content
+
+    hub.meddle = cut_short
+    assert "runs without it" in pull(expect=1)
+    hub.meddle = lambda _handler, _name, content: content
+    assert "with a drafter" in pull()
+    assert hub.fetched["model.safetensors"] == hub.weights_fetched()
+    assert hub.weights_fetched() == len(hub.repos[PUBLISHED_DRAFTER]["model.safetensors"])
+    assert not unfinished_pulls()
+    assert "with a drafter" not in pull()
+
+
+def test_a_named_drafter_that_does_not_fit_is_refused_before_the_weights(hub, drafters, own_home):
+    assert "width is 64, and this model's is 128" in pull(
+        "diffusiongemma", "--drafter", drafters(), expect=1
+    )
+    assert hub.weights_fetched() < hub.size / 10
+    assert not stored_models()

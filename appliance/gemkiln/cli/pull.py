@@ -9,10 +9,18 @@ import typer
 from rich.filesize import decimal
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.folder import open_bundle
-from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.bundle.manifest import Manifest, Precision
+from gemkiln.bundle.model import Model
 from gemkiln.cli.console import progress_bar, say
-from gemkiln.cli.export import PRECISION_HELP, Target, TemplateOption, announce, check_target
+from gemkiln.cli.export import (
+    DrafterOption,
+    PrecisionOption,
+    Target,
+    TemplateOption,
+    announce,
+    check_target,
+)
 from gemkiln.errors import BundleError, ExportError
 from gemkiln.home import user_path
 from gemkiln.runtime.machine import measure_memory
@@ -27,24 +35,32 @@ from gemkiln.store import (
 )
 
 if TYPE_CHECKING:
+    from gemkiln_export.pull.drafter import DrafterPull
     from gemkiln_export.pull.pull import Needs
 
-PUBLISHED = {"diffusiongemma": "google/diffusiongemma-26B-A4B-it"}
+PUBLISHED = {
+    "diffusiongemma": "google/diffusiongemma-26B-A4B-it",
+    "gemma4": "google/gemma-4-26B-A4B-it",
+}
+PUBLISHED_DRAFTER = "google/gemma-4-26B-A4B-it-assistant"
 
 
 def pull(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="NAME", help="diffusiongemma, a Hugging Face id, or a checkpoint's folder."
+            metavar="NAME",
+            help="diffusiongemma, gemma4, a Hugging Face id, or a checkpoint's folder.",
         ),
     ],
     name: Annotated[str | None, typer.Option(help="What to call it in the store.")] = None,
     target: Annotated[Target | None, typer.Option(help="Default: this machine's device.")] = None,
-    precision: Annotated[
-        Precision | None, typer.Option(help=f"{PRECISION_HELP} Default: q4.")
-    ] = None,
+    precision: PrecisionOption = None,
     template: TemplateOption = None,
+    drafter: DrafterOption = None,
+    no_drafter: Annotated[
+        bool, typer.Option("--no-drafter", help="Leave out the one that Google's models get.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only state what it needs.")] = False,
 ) -> None:
     """Download a model, export it, and put it in the store. Run it again to resume."""
@@ -52,39 +68,116 @@ def pull(
     if source == STARTER:
         say(f"The starter comes with gemkiln. Try it: gemkiln chat {STARTER}")
         return
+    if no_drafter and drafter is not None:
+        raise ExportError("--drafter and --no-drafter contradict each other. Give one.")
     origin, on_disk = _origin(source)
     destination = place_for(name or (source if source in PUBLISHED else Path(origin).name.lower()))
-    chosen, for_here = precision or "q4", not (target or precision)
-    if destination.exists():
-        _check_same(destination, origin, precision, template)
-        discard_unfinished_pull(destination)
-        return
-    from gemkiln_export.pull.pull import Pull
-
-    fits, earlier_default = False, default_model()
-
-    def approve(needs: "Needs") -> None:
-        nonlocal fits
-        fits = _state(needs, origin, chosen, destination)
-        if dry_run:
-            raise typer.Exit
-        if for_here and not fits:
-            raise ExportError(
-                "This machine has too little memory to run it. To prepare it for another machine "
-                "all the same, add --precision q4."
-            )
-
+    extra = _Drafter(drafter, usual=origin in PUBLISHED.values() and not no_drafter)
     try:
-        with progress_bar("Pulling", in_bytes=True) as update:
-            work = Pull(destination, chosen, template and user_path(template), approve, update)
-            manifest = work.from_folder(origin) if on_disk else work.from_hub(origin)
+        if destination.exists():
+            stored = _check_same(destination, origin, precision, template)
+            if extra.is_missing_from(stored.manifest):
+                extra.prepare(stored.model, stored.manifest.precision)
+            if dry_run:
+                return
+            manifest = None
+        else:
+            manifest = _pull_target(
+                origin,
+                on_disk,
+                destination,
+                precision,
+                template,
+                extra,
+                for_here=not (target or precision),
+                dry_run=dry_run,
+            )
+        manifest = extra.add_to(destination) or manifest
     except KeyboardInterrupt:
         if unfinished_pull(destination).exists():
             say("Stopped. The same command resumes.")
         raise
     discard_unfinished_pull(destination)
+    if manifest:
+        announce(destination, manifest, f"gemkiln serve {shlex.quote(destination.name)}")
+
+
+class _Drafter:
+    """A model is worth having without its `usual` drafter, so that one's absence only warns."""
+
+    def __init__(self, named: str | None, *, usual: bool) -> None:
+        self._optional = named is None
+        self._origin = (PUBLISHED_DRAFTER, False) if usual else None
+        if named is not None:
+            self._origin = _origin(named)
+        self._work: DrafterPull | None = None
+
+    def is_missing_from(self, manifest: Manifest) -> bool:
+        if not (manifest.drafter and self._origin):
+            return bool(self._origin)
+        return not self._optional and manifest.drafter.source.name != self._origin[0]
+
+    def prepare(self, model: Model, precision: Precision) -> None:
+        if not self._origin:
+            return
+        from gemkiln_export.pull.drafter import DrafterPull
+
+        name, on_disk = self._origin
+        try:
+            work = DrafterPull(name, on_disk=on_disk)
+            size = work.size_for(model.text, precision)
+        except ExportError as error:
+            reason = str(error).rstrip(".")
+            if not self._optional:
+                raise ExportError(f"The drafter {name} cannot be used: {reason}.") from error
+            say(f"Going on without the drafter: {reason}. A later pull adds it.", "yellow")
+            return
+        self._work = work
+        download = decimal(work.download_size) if work.download_size else "nothing"
+        say(f"  Drafter   {name}: {download} to download, and {decimal(size)} more in the bundle")
+
+    def add_to(self, bundle: Path) -> Manifest | None:
+        if not self._work:
+            return None
+        try:
+            with progress_bar("Pulling the drafter", in_bytes=True) as update:
+                return self._work.add_to(bundle, update)
+        except ExportError as error:
+            raise ExportError(f"{error} {bundle.name} is stored, and runs without it.") from error
+
+
+def _pull_target(
+    origin: str,
+    on_disk: bool,
+    destination: Path,
+    precision: Precision | None,
+    template: Path | None,
+    drafter: _Drafter,
+    *,
+    for_here: bool,
+    dry_run: bool,
+) -> Manifest:
+    from gemkiln_export.pull.pull import Pull
+
+    chosen, fits, earlier_default = precision or "q4", False, default_model()
+
+    def approve(needs: "Needs") -> None:
+        nonlocal fits
+        fits = _state(needs, origin, chosen, destination)
+        if for_here and not (fits or dry_run):
+            raise ExportError(
+                "This machine has too little memory to run it. To prepare it for another machine "
+                "all the same, add --precision q4."
+            )
+        drafter.prepare(needs.model, chosen)
+        if dry_run:
+            raise typer.Exit
+
+    with progress_bar("Pulling", in_bytes=True) as update:
+        work = Pull(destination, chosen, template and user_path(template), approve, update)
+        manifest = work.from_folder(origin) if on_disk else work.from_hub(origin)
     remember(destination if fits else earlier_default)
-    announce(destination, manifest, f"gemkiln serve {shlex.quote(destination.name)}")
+    return manifest
 
 
 def _origin(source: str) -> tuple[str, bool]:
@@ -105,16 +198,18 @@ def _origin(source: str) -> tuple[str, bool]:
 
 def _check_same(
     folder: Path, origin: str, precision: Precision | None, template: Path | None
-) -> None:
+) -> Bundle:
     remedy = f"Remove it with `gemkiln rm {folder.name}`, or give this one another --name."
     try:
-        stored = open_bundle(folder).manifest
+        bundle = open_bundle(folder)
     except BundleError as error:
         raise ExportError(f"{folder} is in the way, and is not a sound bundle. {remedy}") from error
+    stored = bundle.manifest
     described = f"{folder.name} is already stored, from {stored.source.name} at {stored.precision}."
     if stored.source.name != origin or precision not in (None, stored.precision) or template:
         raise ExportError(f"{described} {remedy}")
     say(f"{described} Try it: gemkiln serve {shlex.quote(folder.name)}")
+    return bundle
 
 
 def _state(needs: "Needs", origin: str, precision: Precision, destination: Path) -> bool:

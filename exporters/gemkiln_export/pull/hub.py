@@ -9,7 +9,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -78,6 +78,36 @@ class Repository:
 
     def find(self, name: str) -> RemoteFile | None:
         return self._persist(lambda: self._describe(name))
+
+    def find_shard(self, name: str) -> RemoteFile:
+        remote = self.find(name)
+        if not (remote and remote.size):
+            raise ExportError(f"{self.name} has no {name}. Name a whole checkpoint in safetensors.")
+        return remote
+
+    def fetch_any(self, names: Iterable[str], folder: Path) -> None:
+        """Those of some small files that the repository has."""
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+            if remote := self.find(name):
+                self.fetch_small(remote, folder / name)
+
+    def complete(self, file: RemoteFile, path: Path, advance: Advance, *, cached: bool) -> None:
+        """Downloads what `path` lacks, unless it lies in the hub's cache, and checks it."""
+        if not cached:
+            self.download(file, path, advance=advance)
+        if file.matches(path):
+            return
+        if cached:
+            raise ExportError(
+                f"{path.resolve()} in the Hugging Face cache does not match its checksum. "
+                "Remove it, and pull again."
+            )
+        path.unlink()
+        raise ExportError(
+            f"{file.name} arrived damaged: it does not match its checksum. "
+            "Pull again to fetch it anew; the shards before it are done."
+        )
 
     def cached(self, file: RemoteFile) -> Path | None:
         """The file in the user's hub cache, from this revision or any other that shares it."""

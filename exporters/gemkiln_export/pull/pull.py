@@ -51,7 +51,7 @@ class Pull:
         try:
             repository = Repository(name)
         except ExportError as error:
-            if cached := _whole_in_cache(name):
+            if cached := whole_in_cache(name):
                 return self._export(cached, Source(name=name, revision=cached.name))
             if not isinstance(error, UnreachableError):
                 raise
@@ -103,7 +103,7 @@ class Pull:
         )
 
 
-def _whole_in_cache(name: str) -> Path | None:
+def whole_in_cache(name: str) -> Path | None:
     config = huggingface_hub.try_to_load_from_cache(name, "config.json")
     if not isinstance(config, str):
         return None

@@ -72,10 +72,10 @@ class Transfer:
         self._folder = folder
         self._source, self.bundle = folder / "source", folder / "bundle"
         self._source.mkdir(parents=True, exist_ok=True)
-        self._fetch_small(SETTINGS)
+        repository.fetch_any(SETTINGS, self._source)
         check_layout(self._source, repository.name)  # before the wrong model's tokenizer is fetched
-        self._fetch_small(SMALL_FILES)
-        remotes = [self._find_shard(name) for name in shard_names(self._source)]
+        repository.fetch_any(SMALL_FILES, self._source)
+        remotes = [repository.find_shard(name) for name in shard_names(self._source)]
         self._begin(remotes, precision)
         self._shards = [self._with_header(remote) for remote in remotes]
         self._places = find_places({shard.path: shard.remote.size for shard in self._shards})
@@ -122,7 +122,7 @@ class Transfer:
         for number, (shard, stage) in enumerate(self._work):
             if not shard.kept.exists():
                 label = f"Downloading shard {number + 1} of {len(self._work)}"
-                self._download(shard, advance)
+                self._repository.complete(shard.remote, shard.path, advance, cached=shard.cached)
                 label = f"Exporting shard {number + 1} of {len(self._work)}"
                 fill(self.bundle, stage.regions, advance)
                 self._mark_finished(shard, stage)
@@ -130,20 +130,6 @@ class Transfer:
         on_progress(total, total, "Computing checksums")
         self.plan.write_documents(self.bundle)
         return self.plan.write_manifest(self.bundle)
-
-    def _fetch_small(self, names: tuple[str, ...]) -> None:
-        for name in names:
-            (self._source / name).unlink(missing_ok=True)
-            if remote := self._repository.find(name):
-                self._repository.fetch_small(remote, self._source / name)
-
-    def _find_shard(self, name: str) -> RemoteFile:
-        remote = self._repository.find(name)
-        if not (remote and remote.size):
-            raise ExportError(
-                f"{self._repository.name} has no {name}. Name a whole checkpoint in safetensors."
-            )
-        return remote
 
     def _begin(self, shards: list[RemoteFile], precision: Precision) -> None:
         """By content and not by commit, so that a new model card does not cost the work so far."""
@@ -178,21 +164,6 @@ class Transfer:
         self._repository.download(remote, path, LENGTH_BYTES)
         self._repository.download(remote, path, header_size(path))
         return Shard(remote, path, False, kept)
-
-    def _download(self, shard: Shard, advance: Callable[[int], None]) -> None:
-        if not shard.cached:
-            self._repository.download(shard.remote, shard.path, advance=advance)
-        if not shard.remote.matches(shard.path):
-            if shard.cached:
-                raise ExportError(
-                    f"{shard.path.resolve()} in the Hugging Face cache does not match its "
-                    "checksum. Remove it, and pull again."
-                )
-            shard.path.unlink()
-            raise ExportError(
-                f"{shard.remote.name} arrived damaged: it does not match its checksum. "
-                "Pull again to fetch it anew; the shards before it are done."
-            )
 
     def _kept_size(self, stage: Stage) -> int:
         return sum(self._places[name].size for name in stage.kept)
