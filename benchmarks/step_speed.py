@@ -26,7 +26,7 @@ from gemkiln import Appliance, Step
 from gemkiln.bundle.folder import Bundle
 from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import CanvasPass, Segment, States
+from gemkiln.runtime.segments import CanvasPass, Rows, States
 from gemkiln.runtime.sessions import instruction_set
 
 STEPS = 3
@@ -36,7 +36,7 @@ Times = dict[str, list[float]]
 class TimedRunner(Runner):
     layer_seconds: list[float]
 
-    def run_backbone(self, segments: Sequence[Segment]) -> States:
+    def run_backbone(self, segments: Sequence[Rows]) -> States:
         started = time.perf_counter()
         states = super().run_backbone(segments)
         if isinstance(segments[0], CanvasPass):

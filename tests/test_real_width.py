@@ -85,3 +85,24 @@ def test_a_picture_is_answered_in_the_browser(exported, tmp_path):
         # The prompt is 63 soft tokens, their 2 markers, 4 of text and 9 of the template.
         expect(chat.status).to_contain_text("122 tokens, 48 steps")
         expect(chat.log.get_by_test_id("bot")).to_contain_text(re.compile(r"\w{3}"))
+
+
+def test_gemma4_and_its_assistant_export_and_draft():
+    tool = shared("tools/random_checkpoint.py")
+    if shutil.disk_usage(tempfile.gettempdir()).free < 18e9:
+        pytest.skip("the real-width checkpoints and their bundle need 18 GB of disk")
+    with tempfile.TemporaryDirectory() as scratch:
+        target, drafter, bundle = (Path(scratch, name) for name in ("gemma4", "assistant", "out"))
+        for folder in (target, drafter):
+            run(sys.executable, tool, folder.name, folder)
+        assert (
+            "Warning"
+            not in run(*GEMKILN, "export", target, "-o", bundle, "--drafter", drafter).stderr
+        )
+        request = {"images": [picture(640, 480)], "image_tokens": 70, "max_tokens": 12, "seed": 1}
+        with Appliance(bundle) as appliance:
+            plain, drafted = (appliance.chat("What?", draft_tokens=n, **request) for n in (0, 4))
+        run(*GEMKILN, "verify", bundle, "--against", target, "--tokens", "32")
+    assert plain.prompt_ids[-4:] == [100, 45518, 107, 101]
+    assert drafted.token_ids == plain.token_ids
+    assert (len(plain.token_ids), drafted.stats.drafts.drafted >= 4) == (12, True)

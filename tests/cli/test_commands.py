@@ -7,7 +7,7 @@ import pytest
 
 from gemkiln import Appliance
 from tests.support.small_models import picture
-from tests.support.tools import GEMKILN, run
+from tests.support.tools import GEMKILN, in_process, run
 
 pytestmark = pytest.mark.usefixtures("own_home")
 SHORT = ["--max-tokens", "40", "--max-steps", "2", "--seed", "5"]
@@ -71,6 +71,25 @@ def test_bench_reports_what_it_ran(bundles):
     figures = json.loads(run(*GEMKILN, "bench", bundles(), "--steps", "3", "--json").stdout)
     assert (figures["steps"], figures["prompt_tokens"], figures["canvas_length"]) == (3, 528, 16)
     assert figures["step_seconds"] > 0
+    assert "acceptance_length" not in figures
+
+
+def test_bench_reports_the_drafters_acceptance_length(bundles):
+    figures = json.loads(
+        in_process("bench", "starter", "-p", "Count from 1 to 40", "--json").stdout
+    )
+    assert (figures["draft_tokens"], figures["steps"]) == (4, 8)
+    assert 2 < figures["acceptance_length"] <= 5
+    figures = json.loads(in_process("bench", bundles("gemma4-plain"), "--json").stdout)
+    assert figures["plain_tokens_per_second"] > 0
+    assert not {"steps", "acceptance_length"} & set(figures)
+
+
+def test_chat_goes_left_to_right_with_drafts():
+    options = ["--mode", "autoregressive", "--draft-tokens", "3", "--temperature", "0"]
+    done = in_process("chat", "starter", "-p", "Count from 3 to 9", *options)
+    assert done.stdout == "Counting: 3 4 5 6 7 8 9\n"
+    assert "Acceptance length" in done.stderr
 
 
 @pytest.mark.parametrize(

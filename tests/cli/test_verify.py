@@ -95,3 +95,16 @@ def test_another_template_is_refused(bundles, checkpoints, tmp_path):
 def test_another_geometry_is_refused_by_name(bundles, checkpoints):
     result = verify(bundles("plain"), checkpoints("wide"))
     assert "another model: its text settings differ in width" in str(result.exception)
+
+
+@pytest.mark.parametrize(
+    "geometry, precision",
+    [("gemma4-plain", "full"), ("gemma4-ragged", "q8"), ("gemma4-wide", "q4"), ("plain", "q4")],
+)
+def test_autoregressive_mode_verifies(bundles, checkpoints, tmp_path, geometry, precision):
+    options = ["--json", *(["--mode", "autoregressive"] if geometry == "plain" else [])]
+    result = verify(bundles(geometry, precision), checkpoints(geometry), *options, "--seed", "1")
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout)["tokens"] > 30
+    other = verify(bundles(geometry, precision), small_models.save(geometry, tmp_path, 1), *options)
+    assert "does not match" in str(other.exception)

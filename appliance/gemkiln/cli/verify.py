@@ -12,7 +12,7 @@ from PIL import Image
 from gemkiln.bundle.folder import Bundle, open_bundle
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.cli.console import JsonOption, progress_bar, say
-from gemkiln.cli.inputs import ImageOption, pictures_of
+from gemkiln.cli.inputs import ImageOption, ModeOption, pictures_of
 from gemkiln.errors import GemkilnError
 from gemkiln.recording import Recorder, Recording
 
@@ -30,6 +30,8 @@ def verify(
     image: ImageOption = None,
     canvases: Annotated[int, typer.Option(min=1, help="Most canvases to replay.")] = 2,
     steps: Annotated[int, typer.Option(min=1, help="Most steps of each canvas.")] = 3,
+    mode: ModeOption = None,
+    tokens: Annotated[int, typer.Option(min=1, help="Most tokens in autoregressive mode.")] = 128,
     seed: int = 0,
     own_routes: Annotated[
         bool,
@@ -53,15 +55,10 @@ def verify(
     checkpoint = _matching_checkpoint(bundle, against, template)
     say("Running the bundle")
     with Recorder(bundle.folder, slots=1) as recorder:
-        max_tokens = canvases * bundle.model.denoising.canvas_length
-        run = recorder.record(
-            prompt or PROMPT,
-            pictures,
-            image_tokens=70,
-            max_tokens=max_tokens,
-            max_steps=steps,
-            seed=seed,
-        )
+        length: dict[str, Any] = {"mode": mode, "max_tokens": tokens}
+        if mode != "autoregressive" and (denoising := bundle.model.denoising):
+            length = {"max_tokens": canvases * denoising.canvas_length, "max_steps": steps}
+        run = recorder.record(prompt or PROMPT, pictures, image_tokens=70, seed=seed, **length)
     report = _compare(bundle, checkpoint, run, own_routes)
     print(json.dumps(report, indent=1) if as_json else _table(report))
     if report["faults"]:
@@ -126,11 +123,11 @@ def _compare(bundle: Bundle, checkpoint: Path, run: Recording, own_routes: bool)
             )
         errors["plain_rounding"] = yardstick.summary()
         faults = verdict.faults_when_quantised(ours, yardstick, precision)
+    length = {"canvases": run.steps[-1].canvas_index + 1, "steps": len(run.steps)}
     return {
         "precision": precision,
         "prompt_tokens": len(run.prompt_ids),
-        "canvases": run.steps[-1].canvas_index + 1,
-        "steps": len(run.steps),
+        **({"tokens": len(run.steps[0].canvas)} if run.left_to_right else length),
         "routes_followed": "all" if follow else f"{reference.ties_followed} ties",
         "errors": errors,
         "faults": faults,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from transformers import Gemma4ImageProcessorPil
+from transformers import DynamicCache, Gemma4ImageProcessorPil
 
 from gemkiln.recording import Recording
 from gemkiln_export.reference.routing import RouteFollower
@@ -44,7 +44,10 @@ def replay(
     follow_routes: bool = False,
 ) -> Outputs:
     """Routers follow the run at ties, and with `follow_routes` everywhere."""
-    encoder, follower = model.model.encoder, RouteFollower(everywhere=follow_routes)
+    follower = RouteFollower(everywhere=follow_routes)
+    if run.left_to_right:
+        return _replay_left_to_right(model, run, follower)
+    encoder = model.model.encoder
     own_routes: list[NDArray[np.int32]] = []
     entropy: list[float] = []
     draft: list[int] = []
@@ -72,7 +75,7 @@ def replay(
                     cache=cache,
                     self_conditioning_logits=logits,
                 ).logits.div_(step.temperature)
-            entropy += [float(torch.special.entr(r.double().softmax(0)).sum()) for r in logits[0]]
+            entropy += _entropies(logits[0])
             draft += logits[0].argmax(1).tolist()
             inputs = {"input_ids": torch.tensor([step.draft])}
     on_step(len(run.steps), len(run.steps))
@@ -84,6 +87,27 @@ def replay(
         _first_steps(run),
         follower.ties,
     )
+
+
+def _replay_left_to_right(model: Any, run: Recording, follower: RouteFollower) -> Outputs:
+    [step], [states] = run.steps, run.passes
+    encoder, text = getattr(model.model, "encoder", model.model), model.config.text_config
+    layers = encoder.language_model.layers
+    inputs = prompt_inputs(model.config, run.prompt_ids[:-1], run.images, run.image_tokens)
+    with torch.no_grad():
+        with follower.following(layers, run.encoded_routes):
+            cache = encoder(**inputs, cache=DynamicCache(config=text)).cache
+        with follower.following(layers, states.routes) as own:
+            hidden = encoder.language_model(torch.tensor([step.canvas]), cache=cache)[0][0]
+        logits = model.lm_head(hidden)
+    if cap := text.final_logit_softcapping:
+        logits = cap * torch.tanh(logits / cap)
+    entropy, draft = np.array(_entropies(logits)), logits.argmax(1).numpy()
+    return Outputs(entropy, draft, hidden.numpy(), own, _first_steps(run), follower.ties)
+
+
+def _entropies(logits: torch.Tensor) -> list[float]:
+    return [float(torch.special.entr(row.double().softmax(0)).sum()) for row in logits]
 
 
 def _first_steps(run: Recording) -> NDArray[np.bool_]:

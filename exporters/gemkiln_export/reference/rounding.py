@@ -3,14 +3,13 @@
 import torch
 
 from gemkiln.bundle.manifest import Precision
-from gemkiln_export.checkpoint.inventory import EMBEDDING
 from gemkiln_export.weights.packing import BLOCK
 
 QUANTISED_PARTS = (".self_attn.", ".mlp.", ".self_conditioning.", ".experts.")
 
 
 def plainly_rounded(precision: Precision, name: str, weight: torch.Tensor) -> torch.Tensor:
-    if name == EMBEDDING:
+    if name.endswith(".embed_tokens.weight"):
         return weight.bfloat16().float()
     if weight.ndim == 1 or not any(part in name for part in QUANTISED_PARTS):
         return weight

@@ -10,13 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion
+from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion, Gemma4ForConditionalGeneration
 
 from gemkiln_export.checkpoint.folder import local_tensors
-from gemkiln_export.checkpoint.inventory import EMBEDDING, Inventory, Tensor, tied_original
+from gemkiln_export.checkpoint.inventory import Inventory, Tensor
+from gemkiln_export.checkpoint.names import NAMES
 from gemkiln_export.checkpoint.tensors import ALL_ROWS
 
 Rounding = Callable[[str, torch.Tensor], torch.Tensor]
+
+CLASSES: dict[str, Any] = {
+    "diffusion_gemma": DiffusionGemmaForBlockDiffusion,
+    "gemma4": Gemma4ForConditionalGeneration,
+}
 
 
 def unrounded(name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -36,18 +42,19 @@ class _Stack:
 @contextmanager
 def streamed_model(folder: Path, rounding: Rounding = unrounded) -> Iterator[Any]:
     config = AutoConfig.from_pretrained(folder, local_files_only=True)
+    names = NAMES[config.model_type]
     with torch.device("meta"):
-        model = DiffusionGemmaForBlockDiffusion._from_config(
+        model = CLASSES[config.model_type]._from_config(
             config, dtype=torch.float32, experts_implementation="eager"
         )
     _compute_buffers(model)
-    inventory = Inventory(local_tensors(folder))
+    inventory = Inventory(local_tensors(folder), names)
 
     def read(tensor: Tensor, rows: slice = ALL_ROWS) -> torch.Tensor:
         return rounding(tensor.name, torch.from_numpy(tensor.read(rows)))
 
     stored = inventory.take(
-        EMBEDDING, config.text_config.vocab_size, config.text_config.hidden_size
+        names.embedding, config.text_config.vocab_size, config.text_config.hidden_size
     )
     table = torch.empty(stored.shape)
     for rows in stored.slices():
@@ -56,9 +63,9 @@ def streamed_model(folder: Path, rounding: Rounding = unrounded) -> Iterator[Any
     for name, placeholder in model.state_dict().items():
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
-        tensor = inventory.take(tied_original(name), *placeholder.shape)
+        tensor = inventory.take(names.original(name), *placeholder.shape)
         delattr(module, attribute)
-        if tied_original(name) == EMBEDDING:
+        if names.original(name) == names.embedding:
             setattr(module, attribute, table)
         elif owner.endswith(".experts"):
             setattr(module, attribute, _Stack(partial(read, tensor)))
