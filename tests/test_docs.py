@@ -3,12 +3,14 @@ import shutil
 
 import pytest
 
-from gemkiln.options import Options
+from gemkiln.options import CHAT_OPTIONS
 from tests.support.small_models import picture
 from tests.support.tools import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/drafting.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/drafting.md", "docs/tools.md"]
+)
 def test_the_python_examples_run_and_print_what_they_show(
     page, bundles, tmp_path, monkeypatch, capsys
 ):
@@ -27,4 +29,4 @@ def test_the_python_examples_run_and_print_what_they_show(
 
 def test_every_option_is_documented():
     page = (ROOT / "docs/python.md").read_text()
-    assert [name for name in Options.model_fields if f"`{name}`" not in page] == []
+    assert [name for name in CHAT_OPTIONS if f"`{name}`" not in page] == []

@@ -4,7 +4,7 @@ import math
 import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -15,8 +15,10 @@ from rich.progress import track
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle, open_bundle
-from gemkiln.errors import GemkilnError, RequestError
-from gemkiln.events import Filling, Reading, Reply
+from gemkiln.errors import BusyError, GemkilnError, RequestError
+from gemkiln.events import Filling, Load, Reading, Reply
+from gemkiln.guide.grammar import reply_grammar, value_grammar
+from gemkiln.guide.matcher import Guide, Guides
 from gemkiln.many import replies_in_order
 from gemkiln.options import FILL_OPTIONS, READ_OPTIONS, Mode, Options, read_options
 from gemkiln.prompt.builder import PromptBuilder
@@ -24,6 +26,7 @@ from gemkiln.prompt.gaps import Parts, read_gaps
 from gemkiln.prompt.image_files import ImageSource
 from gemkiln.prompt.messages import Messages, read_turns
 from gemkiln.prompt.questions import Questions, answer_sheet, read_questions, request_for
+from gemkiln.reply.channels import ends_in_thought
 from gemkiln.runtime.filling import Fill
 from gemkiln.runtime.generation import Generation
 from gemkiln.runtime.machine import measure_memory
@@ -78,6 +81,7 @@ class Appliance:
         sizes = MemoryPlan(bundle.model, bundle.manifest.size, cache, chunk_tokens)
         self._plan = sizes.fitted(available, context, slots)
         self._prompts = PromptBuilder(bundle)
+        self._guides = Guides(self._prompts.vocabulary, bundle.model)
         runner = self._open_runner(bundle, self._plan, threads or default_threads())
         self._scheduler = Scheduler(runner, self._plan, max_queue)
         self._close = weakref.finalize(self, self._scheduler.close)
@@ -106,6 +110,10 @@ class Appliance:
         return self._bundle.manifest.drafter is not None
 
     @property
+    def load(self) -> Load:
+        return self._scheduler.load
+
+    @property
     def planned_memory(self) -> int:
         """Bytes, with the cache full."""
         return self._plan.total
@@ -119,8 +127,10 @@ class Appliance:
         A bad request raises here, before the first event is asked for.
         """
         request = self._request(prompt, images, self._options(options))
-        vocabulary, drafts = self._prompts.vocabulary, self.has_drafter
-        return self._submit(Generation(request, vocabulary, self.context, has_drafter=drafts))
+        vocabulary, guide = self._prompts.vocabulary, self._guide(request)
+        return self._submit(
+            Generation(request, vocabulary, self.context, guide, has_drafter=self.has_drafter)
+        )
 
     def chat_many(
         self, prompts: Iterable[Messages], *, progress: bool = True, **options: Any
@@ -139,14 +149,7 @@ class Appliance:
         self, text: str, questions: Questions, images: Images = None, **options: Any
     ) -> Reading:
         """Each label's probability, for all questions about a text or pictures, from one step."""
-        self._require_canvas("read")
-        if not isinstance(text, str):
-            raise RequestError("The text to read must be a string, which may be empty.")
-        given = {name: value for name, value in options.items() if value is not None}
-        chosen, asked = read_options({"seed": 0} | given, READ_OPTIONS), read_questions(questions)
-        sheet = answer_sheet(asked, self._prompts.vocabulary)
-        request = self._request(request_for(text, asked), images, chosen)
-        return result_of(self._submit(Read(request, asked, sheet)), Reading)
+        return result_of(self._start_read(text, questions, images, options), Reading)
 
     def fill(
         self,
@@ -156,11 +159,7 @@ class Appliance:
         **options: Any,
     ) -> Filling:
         """Completes a text whose gaps are marked as [___], as the model's answer to `prompt`."""
-        self._require_canvas("fill")
-        chosen = read_options(options, FILL_OPTIONS)
-        canvas = read_gaps(text, self._prompts.vocabulary)
-        request = self._request(canvas.request() if prompt is None else prompt, images, chosen)
-        return result_of(self._submit(Fill(request, canvas, self._prompts.vocabulary)), Filling)
+        return result_of(self._start_fill(text, prompt, images, options), Filling)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of some tokens, such as a Step's draft, up to the first end token."""
@@ -181,11 +180,49 @@ class Appliance:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    # The next three are also for the server, which must be able to end a `read` or a `fill`.
+
+    def _start_read(
+        self, text: str, questions: Questions, images: Images, options: Mapping[str, Any]
+    ) -> Stream:
+        self._require_canvas("read")
+        if not isinstance(text, str):
+            raise RequestError("The text to read must be a string, which may be empty.")
+        given = {name: value for name, value in options.items() if value is not None}
+        chosen, asked = read_options({"seed": 0} | given, READ_OPTIONS), read_questions(questions)
+        sheet = answer_sheet(asked, self._prompts.vocabulary)
+        request = self._request(request_for(text, asked), images, chosen)
+        return self._submit(Read(request, asked, sheet))
+
+    def _start_fill(
+        self, text: str | Parts, prompt: Messages | None, images: Images, options: Mapping[str, Any]
+    ) -> Stream:
+        self._require_canvas("fill")
+        chosen = read_options(options, FILL_OPTIONS)
+        canvas = read_gaps(text, self._prompts.vocabulary)
+        request = self._request(canvas.request() if prompt is None else prompt, images, chosen)
+        return self._submit(Fill(request, canvas, self._prompts.vocabulary))
+
+    def _check_open(self) -> None:
+        with suppress(BusyError):
+            self._scheduler.check_room()
+
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
         return Runner(bundle, plan, threads)
 
     def _options(self, given: Mapping[str, Any]) -> Options:
         return read_options(given).for_model(self.modes, has_drafter=self.has_drafter)
+
+    def _guide(self, request: Request) -> Guide | None:
+        if not request.options.is_guided:
+            return None
+        if request.options.json_schema is not None:
+            self._guides.start(value_grammar(request.options.json_schema))
+        vocabulary = self._prompts.vocabulary
+        in_thought = ends_in_thought(request.prompt.ids, vocabulary)
+        return self._guides.start(
+            reply_grammar(request.options, vocabulary.markers, in_thought=in_thought)
+        )
 
     def _require_canvas(self, call: str) -> None:
         if "diffusion" not in self.modes:

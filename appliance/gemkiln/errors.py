@@ -23,3 +23,7 @@ class ContextError(RequestError):
 
 class BusyError(GemkilnError):
     """Every slot is taken and the queue is full. The same request may succeed later."""
+
+
+class ClosedError(GemkilnError):
+    """The Appliance has been closed, or has stopped for good."""

@@ -1,6 +1,6 @@
 """What a stream yields, and what requests return."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -40,11 +40,22 @@ class Step:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Logprob:
+    """A token of the text, as OpenAI describes it. `bytes` may be part of a character."""
+
+    token: str
+    bytes: list[int]
+    logprob: float
+    top_logprobs: list["Logprob"] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Delta:
     """New text or thinking that will not change."""
 
     text: str = ""
     thinking: str = ""
+    logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +106,10 @@ class Stats:
     def tokens_per_second(self) -> float:
         return self.returned_tokens / self.seconds
 
+    def as_json(self) -> dict[str, Any]:
+        derived = ("steps", "acceptance_length", "tokens_per_second")
+        return asdict(self) | {name: getattr(self, name) for name in derived}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
@@ -105,6 +120,7 @@ class Reply:
     prompt_ids: list[int]
     token_ids: list[int]
     stats: Stats
+    logprobs: list[Logprob] | None = None
 
     def describe(self) -> str:
         """One line for a person: the speed, and anything that cut the reply short."""
@@ -160,6 +176,14 @@ class Filling:
     prompt_ids: list[int]
     steps: list[Step]
     stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """Requests that have a slot, and those that wait for one."""
+
+    running: int
+    waiting: int
 
 
 Event = Progress | Step | Delta | Reply

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gemkiln.errors import RequestError
+from gemkiln.prompt.schemas import read_schema
+from gemkiln.prompt.tools import read_choice, read_tools
 
 ImageTokens = Literal[70, 140, 280, 560, 1120]
 IMAGE_BUDGETS: tuple[int, ...] = get_args(ImageTokens)
@@ -16,10 +18,7 @@ MOST_DRAFTS = 16
 Mode = Literal["diffusion", "autoregressive"]
 DENOISING_OPTIONS = ("max_steps", "entropy_bound", "confidence_threshold", "canvas_length")
 
-# Options of the interface that this version cannot honour, with the values that ask for nothing.
-UNAVAILABLE: dict[str, tuple[object, ...]] = {
-    "schema": (),
-}
+MOST_ALTERNATIVES = 20
 
 
 class Options(BaseModel):
@@ -32,6 +31,11 @@ class Options(BaseModel):
     seed: int = Field(default_factory=lambda: secrets.randbits(32))
     thinking: bool = False
     tools: list[Any] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    json_schema: Any = Field(None, alias="schema")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
     truncate: bool = False
     image_tokens: ImageTokens = 280
     max_steps: int | None = Field(None, ge=1)
@@ -44,6 +48,17 @@ class Options(BaseModel):
     mode: Mode | None = None
     draft_tokens: int | None = Field(None, ge=0, le=MOST_DRAFTS)
 
+    @property
+    def forces_a_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the reply is held to a grammar."""
+        strict = any(tool["function"].get("strict") for tool in self.tools)
+        limited = strict or self.tool_choice != "auto" or not self.parallel_tool_calls
+        return self.json_schema is not None or (bool(self.tools) and limited)
+
     def for_model(self, modes: Sequence[Mode], *, has_drafter: bool) -> Self:
         """With the mode settled. An option that would have no effect is refused."""
         mode = self.mode or modes[0]
@@ -55,7 +70,7 @@ class Options(BaseModel):
         idle = [name for name in DENOISING_OPTIONS if getattr(self, name) is not None]
         if mode == "autoregressive" and idle:
             raise RequestError(f"{idle[0]} is for denoising, not for {mode} mode. Leave it out.")
-        if self.draft_tokens and mode == "diffusion":
+        if self.draft_tokens and mode == "diffusion" and not self.is_guided:
             raise RequestError(
                 "draft_tokens needs mode='autoregressive'. Set that, or leave it out."
             )
@@ -67,6 +82,7 @@ class Options(BaseModel):
         return self.model_copy(update={"mode": mode})
 
 
+CHAT_OPTIONS = tuple(field.alias or name for name, field in Options.model_fields.items())
 READ_OPTIONS = ("seed", "image_tokens")
 FILL_OPTIONS = (
     *READ_OPTIONS,
@@ -80,16 +96,9 @@ FILL_OPTIONS = (
 )
 
 
-def read_options(
-    given: Mapping[str, Any], allowed: Collection[str] = tuple(Options.model_fields)
-) -> Options:
+def read_options(given: Mapping[str, Any], allowed: Collection[str] = CHAT_OPTIONS) -> Options:
     for name, value in given.items():
-        if name in UNAVAILABLE:
-            if value is not None and value not in UNAVAILABLE[name]:
-                raise RequestError(
-                    f"This version of gemkiln cannot honour {name}={value!r:.60}. Leave it out."
-                )
-        elif name not in allowed:
+        if name not in allowed and not _asks_for_nothing(name, value):
             close = difflib.get_close_matches(name, allowed, 1)
             raise RequestError(
                 f"This call has no option '{name}'. Use {', '.join(close or allowed)}."
@@ -98,10 +107,28 @@ def read_options(
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     try:
-        return Options.model_validate(fields)
+        options = Options.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
         advice = fault["msg"].replace("Input should", "It should")
         raise RequestError(
             f"{fault['loc'][0]}={fault['input']!r:.60} cannot be used. {advice}."
         ) from None
+    tools = read_tools(options.tools)
+    checked: dict[str, Any] = {
+        "tools": tools,
+        "tool_choice": read_choice(options.tool_choice, tools),
+    }
+    if options.json_schema is not None:
+        checked["json_schema"] = read_schema(options.json_schema)
+        if options.stop:
+            raise RequestError("A stop string could cut the schema's value short. Leave stop out.")
+    if options.top_logprobs and not options.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true. Set that too.")
+    return options.model_copy(update=checked)
+
+
+def _asks_for_nothing(name: str, value: object) -> bool:
+    """`read` and `fill` take these too, so that one set of options serves every call."""
+    neutral = {"schema": None, "draft_tokens": 0, "mode": "diffusion"}
+    return name in neutral and value in (None, neutral[name])

@@ -13,10 +13,10 @@ from gemkiln.bundle.folder import Bundle
 from gemkiln.events import Reply, Step
 from gemkiln.options import read_options
 from gemkiln.prompt.messages import Messages
+from gemkiln.reply.logprobs import log_probabilities
 from gemkiln.runtime.memory import MemoryPlan
-from gemkiln.runtime.next_token import log_probabilities
 from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import Chunk, Drawing, Rows, States
+from gemkiln.runtime.segments import Chunk, Rows, States
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,13 @@ class Recorder(Appliance):
         )
 
     def _as_step(self, tokens: list[int], states: States) -> Step:
-        greedy = [(Drawing(0, 0, 0, 1), range(len(tokens)))]
-        argmax, logits = self._runner.next_token.draw(states.hidden, greedy)
+        logits = list(self._runner.next_token.logits(states.hidden))
         return Step(
             canvas_index=0,
             step=1,
             temperature=1,
             canvas=tokens,
-            draft=argmax,
+            draft=[int(row.argmax()) for row in logits],
             entropy=[float(-np.exp(logs) @ logs) for logs in map(log_probabilities, logits)],
             accepted=[True] * len(tokens),
         )

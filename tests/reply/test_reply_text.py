@@ -26,6 +26,7 @@ def reply_to(bundle, said, **options):
         ("<|channel>thought\nHm.<channel|>Oslo.", False, ("Hm.", "Oslo.")),
         ("<|channel>thought\n想一想<channel|>答案是🦉", True, ("想一想", "答案是🦉")),
         ("<|channel>though it<channel|>is", True, ("though it", "is")),
+        ("thought experiments", False, ("", "thought experiments")),
         ("thought\nexperiments", True, ("", "thought\nexperiments")),
         ("a<pad>b<channel|>c", False, ("", "abc")),
     ],

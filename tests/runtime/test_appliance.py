@@ -141,11 +141,11 @@ print(os.environ["ORT_DISABLE_TELEMETRY"], {{"torch", "transformers", "gradio"}}
         ({"top_p": 0}, "top_p=0"),
         ({"stop": ["a", ""]}, "stop=''"),
         ({"seed": 1.5}, "seed=1.5"),
-        ({"mode": "autoregressive"}, "cannot honour mode='autoregressive'"),
+        ({"mode": "masked"}, "mode='masked' cannot be used"),
         ({"tools": [{"type": "function"}]}, "Tool 1 cannot be read"),
         ({"tools": [tool(), tool()]}, "Two tools are called"),
         ({"tools": [{"type": "function", "function": {"name": "f", "x": {1}}}]}, "holds a set"),
-        ({"schema": {}}, "cannot honour schema"),
+        ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
     ],
 )
 def test_a_bad_option_is_named_when_the_stream_is_made(appliance, options, message):

@@ -1,6 +1,7 @@
 """Appliances whose model says what a test tells it to, or whose batches a test can watch."""
 
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -37,16 +38,21 @@ class Scripted(Appliance):
         return [self.script(s) if isinstance(s, CanvasPass) else True for s in segments]
 
 
-def saying(bundle, text, **options):
-    """Gives `text` and ends its turn, whatever the prompt."""
-    reply = np.array([*tokens(text), MARKER_IDS["<turn|>"], *[MARKER_IDS["<pad>"]] * 1024])
+def dictation(said):
+    ids = tokens(said) if isinstance(said, str) else said
+    reply = np.array([*ids, MARKER_IDS["<turn|>"], *[MARKER_IDS["<pad>"]] * 1024])
     starts = {}
 
     def script(canvas):
         start = starts.setdefault(canvas.table, canvas.start)
         return certain(reply[canvas.start - start :][: len(canvas.ids)])
 
-    return Scripted(bundle, script, **options)
+    return script
+
+
+def saying(bundle, text, **options):
+    """Gives `text` and ends its turn, whatever the prompt."""
+    return Scripted(bundle, dictation(text), **options)
 
 
 class Watched(Appliance):
@@ -72,3 +78,21 @@ class WatchedRunner(Runner):
     def run_vision(self, picture):
         self.pictures.append(picture)
         return super().run_vision(picture)
+
+
+class Dictated(Watched):
+    """The real model, except that its canvases say a text or some tokens, and end the turn."""
+
+    def __init__(self, bundle, said, **options):
+        super().__init__(bundle, **options)
+        script, run = dictation(said), self.runner.run
+
+        def dictate(segments):
+            return [
+                replace(script(s), logits=outcome.logits, soft_embedding=outcome.soft_embedding)
+                if isinstance(s, CanvasPass)
+                else outcome
+                for s, outcome in zip(segments, run(segments), strict=True)
+            ]
+
+        self.runner.run = dictate

@@ -14,8 +14,8 @@ from gemkiln.prompt.image_grid import Picture, fit_picture, size_image
 from gemkiln.prompt.messages import Attachment, Turn
 from gemkiln.prompt.overflow import fit_prompt
 from gemkiln.prompt.prompt import ImageSpan, Prompt
+from gemkiln.prompt.schemas import with_instruction
 from gemkiln.prompt.template import ChatTemplate
-from gemkiln.prompt.tools import read_tools
 from gemkiln.prompt.vocabulary import Vocabulary
 
 
@@ -27,10 +27,12 @@ class PromptBuilder:
         self._template = ChatTemplate(source, bundle.model.tokens.template_names, self.vocabulary)
 
     def build(self, turns: Sequence[Turn], options: Options, context: int) -> Prompt:
-        tools, pictures = read_tools(options.tools), self._pictures(turns, options, context)
+        if options.json_schema is not None:
+            turns = with_instruction(turns, options.json_schema)
+        pictures = self._pictures(turns, options, context)
 
         def of(kept: Sequence[Turn]) -> Prompt:
-            rendered = self._template.encode(kept, thinking=options.thinking, tools=tools)
+            rendered = self._template.encode(kept, thinking=options.thinking, tools=options.tools)
             shown = [pictures[id(attachment)] for attachment in _attachments(kept)]
             return replace(
                 self._with_pictures(rendered, shown), dropped_messages=len(turns) - len(kept)
@@ -40,9 +42,12 @@ class PromptBuilder:
 
     def _pictures(self, turns: Sequence[Turn], options: Options, room: int) -> dict[int, Picture]:
         """Newest first. Those that no prompt can have room for are only measured, not held."""
-        vision, budget, pictures = self._model.vision, options.image_tokens, {}
+        vision, pictures = self._model.vision, {}
         for number, attachment in reversed([*enumerate(_attachments(turns), 1)]):
-            image = load_image(attachment.source, number)
+            image, budget = (
+                load_image(attachment.source, number),
+                attachment.budget or options.image_tokens,
+            )
             grid = size_image(*image.size, budget, vision.patch_size * vision.pool_size)
             room -= grid.tokens
             measured = Picture(grid, np.empty(0, np.uint8), 0)

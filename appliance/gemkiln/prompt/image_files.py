@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -35,6 +36,15 @@ def load_image(source: ImageSource, number: int) -> Image.Image:
         reason = getattr(error, "strerror", None)
         fault = f"{reason}. Check the path" if reason else f"it is damaged ({error}). Save it again"
     raise RequestError(f"Cannot read {name}: {fault}.")
+
+
+def count_pixels(content: bytes) -> int:
+    """From the header alone. What cannot be read counts 0, and `load_image` says why."""
+    with warnings.catch_warnings(), suppress(Exception):
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+            return image.width * image.height
+    return 0
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

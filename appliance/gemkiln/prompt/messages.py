@@ -16,12 +16,16 @@ from gemkiln.prompt.values import Json, valid_text
 Messages = str | Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTIONS = ("system", "developer")
+# OpenAI's `detail`, as a budget of soft tokens. Any other leaves it to `image_tokens`.
+DETAIL_BUDGETS = {"low": 70, "high": 1120, "original": 1120}
 IMAGE_TYPES = (str, os.PathLike, bytes, Image.Image)
 
 
 @dataclass(frozen=True)
 class Attachment:
     source: ImageSource
+    budget: int | None = None
 
 
 @dataclass
@@ -125,8 +129,10 @@ def _read_part(part: object, where: str) -> str | Attachment:
             return valid_text(text, where)
         case {"type": "image", "image": source}:
             return _attachment(source, where)
+        case {"type": "image_url", "image_url": {"url": str(url), "detail": str(detail)}}:
+            return Attachment(data_url(url, where), DETAIL_BUDGETS.get(detail))
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-            return Attachment(_data_url(url, where))
+            return Attachment(data_url(url, where))
     raise RequestError(
         f"{where} has a part that cannot be read. Use {{'type': 'text', 'text': ...}}, "
         "{'type': 'image', 'image': ...} or {'type': 'image_url', 'image_url': {'url': ...}}."
@@ -142,7 +148,7 @@ def _attachment(source: Any, where: str) -> Attachment:
     return Attachment(source)
 
 
-def _data_url(url: str, where: str) -> bytes:
+def data_url(url: str, where: str) -> bytes:
     header, _, data = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise RequestError(

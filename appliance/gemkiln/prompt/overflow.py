@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 
 from gemkiln.errors import ContextError
 from gemkiln.options import Options
-from gemkiln.prompt.messages import Turn
+from gemkiln.prompt.messages import INSTRUCTIONS, Turn
 from gemkiln.prompt.prompt import Prompt
 
-INSTRUCTIONS = ("system", "developer")
 # Each change in what is left out costs encoding the rest again, so it changes in strides.
 STRIDES_PER_CONTEXT = 8
 

@@ -1,22 +1,41 @@
-"""Checks OpenAI-style tool definitions, and the calls that a conversation's history holds."""
+"""Checks tool definitions, the choice among them, and the calls in a conversation's history."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import cast
 
 from gemkiln.errors import RequestError
+from gemkiln.prompt.functions import describe_function
 from gemkiln.prompt.values import Json, as_json
 
 TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+CHOICES = ("auto", "none", "required")
 
 
 def read_tools(tools: Sequence[object]) -> list[Json]:
     definitions = [_read_tool(tool, f"Tool {number}") for number, tool in enumerate(tools, 1)]
     names = [definition["function"]["name"] for definition in definitions]
-    if twice := [name for name in names if names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise RequestError(f"Two tools are called '{twice[0]}'. Give each its own name.")
     return definitions
+
+
+def read_choice(choice: object, tools: Sequence[Json]) -> str | Json:
+    """One of CHOICES, or a named tool in OpenAI's form."""
+    if choice in CHOICES and (tools or choice != "required"):
+        return str(choice)
+    match choice:
+        case {"type": "function", "function": {"name": name}}:
+            pass
+        case _:
+            name = getattr(choice, "__name__", choice)
+    names = [tool["function"]["name"] for tool in tools]
+    if name not in names:
+        remedy = f"Use {', '.join([*CHOICES, *names[:20]])}." if tools else "Give tools too."
+        raise RequestError(f"tool_choice={name!r:.60} cannot be used. {remedy}")
+    return {"type": "function", "function": {"name": name}}
 
 
 def read_calls(calls: object, where: str) -> list[Json]:
@@ -27,7 +46,7 @@ def read_calls(calls: object, where: str) -> list[Json]:
 
 
 def _read_tool(tool: object, where: str) -> Json:
-    match tool:
+    match describe_function(tool, where) if callable(tool) else tool:
         case {"type": "function", "function": {"name": str(name)} as function} if (
             TOOL_NAME.fullmatch(name)
             and isinstance(function.get("description") or "", str)

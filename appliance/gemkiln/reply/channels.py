@@ -14,6 +14,12 @@ Channel = Literal["text", "thinking"]
 Piece = tuple[Channel, str]
 
 
+def ends_in_thought(prompt: Sequence[int], vocabulary: Vocabulary) -> bool:
+    """After a tool's result, the template opens the thought itself."""
+    edges = {vocabulary.markers.get(marker): marker for marker in (OPEN, CLOSE)}
+    return next(filter(None, map(edges.get, reversed(prompt))), None) == OPEN
+
+
 class ChannelSplitter:
     """With thinking off, a thought is held back: if the model never closes it, it is the answer."""
 
@@ -25,9 +31,8 @@ class ChannelSplitter:
         heeded = (OPEN, CLOSE, *((OPEN_CALL, CLOSE_CALL, QUOTE) if tools else ()))
         self._markers = {vocabulary.markers.get(marker): marker for marker in heeded}
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        # After a tool's result, the template opens the thought itself.
-        last = next(filter(None, map(self._markers.get, reversed(prompt))), None)
-        self._state: Literal["text", "label", "thought"] = "thought" if last == OPEN else "text"
+        opened = ends_in_thought(prompt, vocabulary)
+        self._state: Literal["text", "label", "thought"] = "thought" if opened else "text"
         self._held = ""
         # The call being written, cut at its quotes, so that every second part is a string.
         self._call: list[str] | None = None

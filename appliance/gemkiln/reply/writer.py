@@ -1,10 +1,12 @@
 """Collects a reply from its tokens, and decides where it ends."""
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from gemkiln.events import Delta, FinishReason
 from gemkiln.reply.calls import Call
 from gemkiln.reply.channels import ChannelSplitter, Piece
+from gemkiln.reply.logprobs import Logprobs
 
 
 class ReplyWriter:
@@ -14,7 +16,9 @@ class ReplyWriter:
         end_tokens: Collection[int],
         stop_strings: Sequence[str],
         limit: int,
+        logprobs: Logprobs | None = None,
     ) -> None:
+        self.logprobs = logprobs
         self._splitter = splitter
         self._end_tokens = end_tokens
         self._stop_strings = stop_strings
@@ -35,16 +39,24 @@ class ReplyWriter:
         ended = bool(self.token_ids) and self.token_ids[-1] in self._end_tokens
         return ended and not (self.text.strip() or self.thinking.strip() or self.calls)
 
-    def extend(self, tokens: Iterable[int]) -> list[Delta]:
-        """Takes tokens up to the reply's end, and returns what has become final."""
+    def extend(self, tokens: Iterable[int], logits: Iterable[Any]) -> list[Delta]:
+        """Takes tokens up to the reply's end, and returns what has become final.
+
+        Each token's `logits` are read only for log probabilities.
+        """
+        rows = iter(logits)
         for token in tokens:
+            if self.logprobs:
+                self.logprobs.score(token, next(rows))
             self._push(token)
             if self.finish_reason:
                 break
         final = len(self.text) - (0 if self.finish_reason else self._possible_stop())
         thinking, text = self.thinking[self._sent_thinking :], self.text[self._sent_text : final]
         self._sent_thinking, self._sent_text = len(self.thinking), final
-        return [d for d in (Delta(thinking=thinking), Delta(text=text)) if d.text or d.thinking]
+        logprobs = self.logprobs.send(final) if self.logprobs else ()
+        deltas = Delta(thinking=thinking), Delta(text=text, logprobs=logprobs)
+        return [delta for delta in deltas if delta.text or delta.thinking]
 
     def _push(self, token: int) -> None:
         self.token_ids.append(token)
@@ -59,6 +71,8 @@ class ReplyWriter:
 
     def _append(self, piece: Piece) -> None:
         channel, text = piece
+        if self.logprobs and text:
+            self.logprobs.place(text if channel == "text" else "", len(self.text))
         if channel == "thinking":
             self.thinking += text
             return

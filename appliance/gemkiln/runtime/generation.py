@@ -3,9 +3,12 @@
 import logging
 from dataclasses import replace
 
+from gemkiln.errors import GemkilnError
 from gemkiln.events import CanvasStats, Delta, Event, FinishReason, Reply
+from gemkiln.guide.matcher import Guide
 from gemkiln.prompt.vocabulary import Vocabulary
 from gemkiln.reply.channels import ChannelSplitter
+from gemkiln.reply.logprobs import Logprobs
 from gemkiln.reply.writer import ReplyWriter
 from gemkiln.runtime.canvas import Canvas
 from gemkiln.runtime.pages import PageTable
@@ -15,21 +18,34 @@ from gemkiln.runtime.task import Request, Task
 
 
 class Generation(Task):
-    """It has a canvas while it denoises, and none while it goes left to right."""
+    """It has a canvas while it denoises, and none while it goes left to right.
+
+    With a guide, it keeps of a canvas what is valid, and from the first violation on it goes left
+    to right under the guide's masks.
+    """
 
     def __init__(
-        self, request: Request, vocabulary: Vocabulary, context: int, *, has_drafter: bool
+        self,
+        request: Request,
+        vocabulary: Vocabulary,
+        context: int,
+        guide: Guide | None,
+        *,
+        has_drafter: bool,
     ) -> None:
         super().__init__(request)
         self._vocabulary = vocabulary
+        self._guide = guide
         self._limit = min(context - len(self._ids), self._options.max_tokens or context)
         self._writer = self._new_writer()
-        self._rounds = Rounds(self._options, has_drafter=has_drafter)
+        self._rounds = Rounds(self._options, guide, has_drafter=has_drafter)
         self._canvas: Canvas | None = None
         if self._options.mode == "diffusion":
             self._canvas = Canvas(0, len(self._ids), self._model, self._options)
         else:
-            self._held, self.keys = 1, self.keys[:-1]
+            self._held = 1
+        if guide or self._held:  # a round may start from the last token, so no cache may end later
+            self.keys = self.keys[:-1]
         self._blank_steps = 0
         self._first_text: float | None = None
 
@@ -42,25 +58,37 @@ class Generation(Task):
     def finish_pass(self, outcome: Outcome) -> list[Event]:
         if isinstance(outcome, Drawn):
             tokens = self._rounds.advance(outcome)
+            if self._guide and self._guide.take(tokens) != tokens:
+                raise GemkilnError("The reply left its grammar, and was dropped. Ask again.")
             self._ids += tokens
             self._encoded += len(tokens)
-            return self._written(self._writer.extend(tokens))
+            return self._written(self._writer.extend(tokens, outcome.logits))
         assert self._canvas and isinstance(outcome, Samples)
         step, stats = self._canvas.advance(outcome), self._canvas.outcome
-        return [step, *(self._commit(self._canvas.draft, stats) if stats else ())]
+        return [step, *(self._commit(self._canvas.draft, stats, outcome) if stats else ())]
 
-    def _commit(self, tokens: list[int], stats: CanvasStats) -> list[Event]:
-        deltas = self._writer.extend(tokens)
+    def _commit(self, canvas: list[int], stats: CanvasStats, samples: Samples) -> list[Event]:
+        tokens = self._guide.take(canvas) if self._guide else canvas
+        deltas = self._writer.extend(tokens, samples.logits)
         if not self._canvases:
             if self._writer.is_blank and not self._blank_steps:
-                self._blank_steps, self._writer = stats.steps, self._new_writer()
-                self._canvas = Canvas(0, len(self._ids), self._model, self._options, retry=True)
+                self._retry(stats.steps)
                 return []
             stats = replace(stats, steps=stats.steps + self._blank_steps)
         self._canvases.append(stats)
         self._ids += tokens
-        self._canvas = Canvas(len(self._canvases), len(self._ids), self._model, self._options)
+        if len(tokens) == len(canvas):
+            self._canvas = Canvas(len(self._canvases), len(self._ids), self._model, self._options)
+        else:
+            self._canvas, self._held = None, 1
+            self._encoded = min(self._encoded, len(self._ids) - 1)
         return self._written(deltas)
+
+    def _retry(self, blank_steps: int) -> None:
+        self._blank_steps, self._writer = blank_steps, self._new_writer()
+        self._canvas = Canvas(0, len(self._ids), self._model, self._options, retry=True)
+        if self._guide:
+            self._guide.restart()
 
     def _written(self, deltas: list[Delta]) -> list[Event]:
         if deltas and self._first_text is None:
@@ -73,7 +101,8 @@ class Generation(Task):
         splitter = ChannelSplitter(
             self._vocabulary, self._prompt.ids, thinking=options.thinking, tools=bool(options.tools)
         )
-        return ReplyWriter(splitter, self._model.tokens.end, options.stop, self._limit)
+        logprobs = Logprobs(self._vocabulary, options.top_logprobs) if options.logprobs else None
+        return ReplyWriter(splitter, self._model.tokens.end, options.stop, self._limit, logprobs)
 
     def _reply(self, finish_reason: FinishReason) -> Reply:
         self.finished, writer = True, self._writer
@@ -91,4 +120,5 @@ class Generation(Task):
             prompt_ids=self._prompt.ids,
             token_ids=writer.token_ids,
             stats=replace(stats, drafts=self._rounds.stats),
+            logprobs=writer.logprobs.sent if writer.logprobs else None,
         )

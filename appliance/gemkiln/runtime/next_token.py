@@ -1,6 +1,6 @@
 """From final states to the tokens that follow them, in left-to-right decoding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,8 @@ from gemkiln.runtime.sessions import Session, create_session
 
 # Denoising counts its steps from 1, which leaves this noise to left-to-right draws.
 NOISE_STEP = 0
+GREEDY = Drawing(seed=0, temperature=0, top_k=0, top_p=1)
+ROWS_AT_ONCE = 16
 
 # A way of drawing, and the positions of the tokens to be drawn that way.
 Draws = Sequence[tuple[Drawing, range]]
@@ -35,23 +37,27 @@ def draw_feeds(draws: Draws, vocabulary: int) -> dict[str, NDArray[Any]]:
     }
 
 
-def log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max()
-    logs: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum())
-    return logs
-
-
 class NextTokenHead:
     def __init__(self, bundle: Bundle, threads: int, run_options: Any) -> None:
         self._bundle = bundle
         self._threads = threads
         self._run_options = run_options
 
-    def draw(self, hidden: NDArray[np.float32], draws: Draws) -> tuple[list[int], NDArray[Any]]:
+    def draw(
+        self, hidden: NDArray[np.float32], draws: Draws, allowed: NDArray[np.int32] | None = None
+    ) -> tuple[list[int], NDArray[Any]]:
         """The token after each state, and the soft-capped logits that it was drawn from."""
         feeds = {"hidden": hidden, **draw_feeds(draws, self._bundle.model.text.vocabulary)}
+        if allowed is not None:
+            feeds["allowed"] = allowed
         drawn, logits = self._session.run(None, feeds, self._run_options)
         return drawn.tolist(), logits
+
+    def logits(self, hidden: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
+        """Of each state in turn. They are computed a few rows at a time, as they are asked for."""
+        for first in range(0, len(hidden), ROWS_AT_ONCE):
+            rows = hidden[first : first + ROWS_AT_ONCE]
+            yield from self.draw(rows, [(GREEDY, range(len(rows)))])[1]
 
     def close(self) -> None:
         vars(self).pop("_session", None)

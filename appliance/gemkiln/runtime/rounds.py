@@ -3,6 +3,7 @@
 from typing import Any
 
 from gemkiln.events import DraftStats
+from gemkiln.guide.matcher import Guide
 from gemkiln.options import Options
 from gemkiln.runtime.canvas import require_numbers
 from gemkiln.runtime.pages import PageTable
@@ -14,7 +15,8 @@ MOST_CHOSEN_DRAFTS = 8
 
 
 class Rounds:
-    def __init__(self, options: Options, *, has_drafter: bool) -> None:
+    def __init__(self, options: Options, guide: Guide | None, *, has_drafter: bool) -> None:
+        self._masks = guide.masks if guide else None
         chosen = options.model_dump(include=set(DEFAULTS), exclude_none=True)
         self._drawing = Drawing(options.seed, **DEFAULTS | chosen)
         self._adaptive = options.draft_tokens is None
@@ -34,7 +36,7 @@ class Rounds:
         """`room` is how many tokens the reply may still take."""
         most = min(self._most or 0, room - 1)
         table.prepare(start, start + 1 + most)
-        return Round(table, start, token, self._drawing, most, self._adaptive)
+        return Round(table, start, token, self._drawing, most, self._adaptive, self._masks)
 
     def advance(self, drawn: Drawn) -> list[int]:
         require_numbers(drawn.finite)

@@ -1,6 +1,7 @@
 """Executes segments on the bundle's graphs, and owns the cache's memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,10 @@ class Runner:
                 outcomes[index] = self._head.label_logits(own[segment.chosen], segment.wanted)
             else:
                 sampled[index] = firsts[index] + segment.chosen, segment.wanted
-        outcomes.update(zip(sampled, self._head.sample(hidden, [*sampled.values()]), strict=True))
+        for index, samples in zip(
+            sampled, self._head.sample(hidden, [*sampled.values()]), strict=True
+        ):
+            outcomes[index] = replace(samples, logits=self.next_token.logits(states[index]))
         outcomes.update(self.speculation.check(segments, batch, states))
         return [outcomes[index] for index in range(len(segments))]
 

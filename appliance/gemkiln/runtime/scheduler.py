@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from gemkiln.errors import BusyError, GemkilnError
-from gemkiln.events import Progress
+from gemkiln.errors import BusyError, ClosedError, GemkilnError
+from gemkiln.events import Load, Progress
 from gemkiln.runtime.batching import share_out
 from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.runtime.pages import PagePool, PageTable
@@ -58,15 +58,23 @@ class Scheduler:
         self._thread = threading.Thread(target=self._serve, name="gemkiln", daemon=True)
         self._thread.start()
 
+    @property
+    def load(self) -> Load:
+        with self._changed:
+            active = sum(not job.cancelled for job in [*self._running, *self._waiting])
+        return Load(
+            running=min(active, self._plan.slots), waiting=max(0, active - self._plan.slots)
+        )
+
     def check_room(self) -> int:
         """Returns how many requests would have to end before a new one ran."""
         if os.getpid() != self._process:
             raise GemkilnError("An Appliance does not survive fork(). Open one in this process.")
         with self._changed:
             if self._closed:
-                raise GemkilnError(self._closed_because)
-            active = sum(not job.cancelled for job in [*self._running, *self._waiting])
-        ahead = max(0, active + 1 - self._plan.slots)
+                raise ClosedError(self._closed_because)
+            load = self.load
+        ahead = load.waiting + (load.running == self._plan.slots)
         if ahead > self._max_queue:
             raise BusyError(
                 f"The model is busy, with {self._plan.slots} running and {ahead - 1} waiting. "
@@ -123,7 +131,8 @@ class Scheduler:
             with self._changed:
                 self._closed = True
                 for job in [*self._running, *self._waiting]:
-                    job.send([GemkilnError(self._closed_because)])
+                    job.send([ClosedError(self._closed_because)])
+                self._running, self._waiting = [], deque()
             self._runner.close()
             self._stopped.set()
 

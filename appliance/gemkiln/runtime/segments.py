@@ -1,5 +1,6 @@
 """Work for the runner: consecutive rows of one sequence."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,6 +72,8 @@ class Round:
     drawing: Drawing
     most_drafts: int
     adaptive: bool
+    # Given the drafts, the tokens allowed next and after each draft that is allowed, as bits.
+    masks: Callable[[Sequence[int]], NDArray[np.int32]] | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ class Samples:
     drawn: NDArray[np.int32]
     entropy: NDArray[np.float32]
     soft_embedding: NDArray[np.float32]
+    # Row by row, and not computed unless they are read.
+    logits: Iterable[NDArray[np.float32]] = ()
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ class Drawn:
     tokens: list[int]
     drafted: int
     finite: bool = True
+    logits: Iterable[NDArray[np.float32]] = ()
 
 
 # What the backbone takes: a Round goes in as a Chunk, once it has its drafts.

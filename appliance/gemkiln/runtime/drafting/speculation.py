@@ -25,6 +25,8 @@ class Speculation:
         self.planner = Planner()
         self._head = head
         self._started = 0.0
+        self._drafted: dict[Round, int] = {}
+        self._masks: dict[Round, NDArray[np.int32]] = {}
 
     def draft(self, segments: Sequence[Segment]) -> list[Rows]:
         """The batch, with each round as the chunk that holds its token and its drafts."""
@@ -41,8 +43,13 @@ class Speculation:
         if self.drafter and rounds:
             proposed = self.drafter.propose([(round_, count(round_)) for round_ in rounds])
             drafts = dict(zip(rounds, proposed, strict=True))
+        drafts = {round_: drafts.get(round_, []) for round_ in rounds}
+        self._drafted = {round_: len(own) for round_, own in drafts.items()}
+        self._masks = {r: r.masks(drafts[r]) for r in rounds if r.masks}
+        for round_, masks in self._masks.items():
+            del drafts[round_][len(masks) - 1 :]  # forbidden, so not worth a row
         return [
-            Chunk(s.table, s.start, np.array([s.token, *drafts.get(s, ())], np.int32))
+            Chunk(s.table, s.start, np.array([s.token, *drafts[s]], np.int32))
             if isinstance(s, Round)
             else s
             for s in segments
@@ -78,12 +85,28 @@ class Speculation:
             (round_.drawing, range(round_.start + 1, round_.start + 1 + len(states[index])))
             for index, round_ in rounds.items()
         ]
-        drawn, _ = self._head.draw(np.concatenate([states[index] for index in rounds]), draws)
-        outcomes = {}
-        for index in rounds:
+        hidden = np.concatenate([states[index] for index in rounds])
+        drawn, logits = self._head.draw(hidden, draws, self._allowed(rounds, states))
+        outcomes, first = {}, 0
+        for index, round_ in rounds.items():
             _, *drafts = batch[index].ids.tolist()
-            own, drawn = drawn[: len(drafts) + 1], drawn[len(drafts) + 1 :]
-            kept = 1 + next((n for n, draft in enumerate(drafts) if draft != own[n]), len(drafts))
-            finite = bool(np.isfinite(states[index][:kept]).all())
-            outcomes[index] = Drawn(own[:kept], len(drafts), finite)
+            wrong = (n for n, draft in enumerate(drafts) if draft != drawn[first + n])
+            count = 1 + next(wrong, len(drafts))
+            kept, finite = slice(first, first + count), np.isfinite(states[index][:count]).all()
+            outcomes[index] = Drawn(drawn[kept], self._drafted[round_], bool(finite), logits[kept])
+            first += len(drafts) + 1
+        self._drafted, self._masks = {}, {}  # or they would keep finished requests alive
         return outcomes
+
+    def _allowed(
+        self, rounds: dict[int, Round], states: Sequence[Floats]
+    ) -> NDArray[np.int32] | None:
+        if not self._masks:
+            return None
+        words = next(iter(self._masks.values())).shape[1]
+        return np.concatenate(
+            [
+                self._masks.get(round_, np.full((len(states[index]), words), -1, np.int32))
+                for index, round_ in rounds.items()
+            ]
+        )
