@@ -102,7 +102,7 @@ def test_chat_goes_left_to_right_with_drafts():
         ("chat {bundle} -p Hi --device cuda", "CPU only"),
         ("export {bundle} -o out", "is a bundle"),
         ("export {bundle} -o out --target cuda", "CPU only"),
-        ("export {bundle} -o out --drafter x", "cannot export a drafter"),
+        ("export {bundle} -o out --drafter x", "gets its drafter where it is"),
         ("bench {bundle} --synthetic", "not both"),
         ("export {bundle} -o .", "current folder"),
         ("--host 0.0.0.0", "Add --api-key"),

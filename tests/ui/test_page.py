@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-import uvicorn
 from playwright.sync_api import expect
 
 from gemkiln import Appliance
 from gemkiln.runtime.segments import Chunk
-from gemkiln_ui import server
+from gemkiln_ui.site import build_page_site
 from tests.support.browser import Chat, chromium, serving
 from tests.support.scripted import Scripted, certain, saying, tokens
+from tests.support.serving import running
 from tests.support.small_models import picture
 
 expect.set_options(timeout=30_000)
@@ -33,17 +33,11 @@ def page(browser):
 
 @contextmanager
 def chatting(page, appliance):
-    with appliance, server.listen("127.0.0.1", 0, None) as listener:
-        config = uvicorn.Config(server.build_site(appliance, "", None), timeout_graceful_shutdown=1)
-        running = uvicorn.Server(config)
-        thread = threading.Thread(target=running.run, args=[[listener]])
-        thread.start()
+    with running(appliance, build_page_site(appliance, "", None)) as address:
         try:
-            yield Chat(page, server.address(listener))
+            yield Chat(page, address)
         finally:
             page.close()
-            running.should_exit = True
-            thread.join()
 
 
 def test_pictures_are_read_at_the_chosen_budget_and_stay_in_the_conversation(

@@ -1,20 +1,18 @@
-"""Serves the page."""
+"""The page as a web application."""
 
-import ipaddress
 import os
 import secrets
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import gradio as gr
-import uvicorn
 from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gemkiln import Appliance, GemkilnError
+from gemkiln import Appliance
+from gemkiln_ui.guard import OwnFilesOnly
 from gemkiln_ui.page import CSS, THEME, build_page
 
 # Whatever a reply contains, the browser loads nothing from another host.
@@ -34,23 +32,6 @@ class ContentPolicy:
         await self._app(scope, receive, with_policy)
 
 
-def listen(host: str, port: int, key: str | None) -> socket.socket:
-    try:
-        options = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, target = min(options, key=lambda option: option[0])  # IPv4 before IPv6
-        if not (key or ipaddress.ip_address(target[0]).is_loopback):
-            raise GemkilnError(
-                f"Serving on {host} lets other machines use the model. Add --api-key, "
-                "or leave --host out."
-            )
-        return socket.create_server(target, family=family)
-    except (OSError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", None) or error).partition(" (")[0]
-        raise GemkilnError(
-            f"Cannot serve on {host}, port {port}: {reason}. Choose another --host or --port."
-        ) from error
-
-
 @contextmanager
 def private_uploads() -> Iterator[None]:
     """Gradio would keep pictures for ever, in a folder that every user of the machine can read."""
@@ -62,16 +43,12 @@ def private_uploads() -> Iterator[None]:
             del os.environ["GRADIO_TEMP_DIR"]
 
 
-def address(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def build_site(appliance: Appliance, notice: str, key: str | None) -> FastAPI:
+def build_page_site(appliance: Appliance, notice: str, key: str | None) -> FastAPI:
     def has_key(_user: str, password: str) -> bool:
         return secrets.compare_digest(password.encode(), (key or "").encode())
 
     site = FastAPI(openapi_url=None)
+    site.add_middleware(OwnFilesOnly)
     site.add_middleware(ContentPolicy)
     gr.mount_gradio_app(
         site,
@@ -88,9 +65,3 @@ def build_site(appliance: Appliance, notice: str, key: str | None) -> FastAPI:
         mcp_server=False,
     )
     return site
-
-
-def run(site: FastAPI, listener: socket.socket) -> None:
-    # An open tab holds a connection for ever, so shutdown cannot wait for them all.
-    config = uvicorn.Config(site, log_level="critical", timeout_graceful_shutdown=1)
-    uvicorn.Server(config).run([listener])

@@ -139,9 +139,4 @@ def _fields(reply: Reply | GemkilnError) -> dict[str, Any]:
     if isinstance(reply, GemkilnError):
         return {"error": str(reply)}
     fields = {name: value for name, value in asdict(reply).items() if not name.endswith("_ids")}
-    fields["stats"] |= {
-        "steps": reply.stats.steps,
-        "acceptance_length": reply.stats.acceptance_length,
-        "tokens_per_second": reply.stats.tokens_per_second,
-    }
-    return fields
+    return fields | {"stats": reply.stats.as_json()}

@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,7 @@ from gemkiln.cli.choice import (
     ModelArgument,
     ThreadsOption,
     open_model,
+    served_model,
 )
 from gemkiln.cli.console import say
 from gemkiln.cli.inputs import (
@@ -32,6 +34,7 @@ from gemkiln.cli.inputs import (
     ThinkingOption,
     TopKOption,
     TopPOption,
+    json_file,
     pictures_of,
     with_piped,
 )
@@ -39,6 +42,7 @@ from gemkiln.cli.printer import ReplyPrinter
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Reply
 from gemkiln.home import user_path
+from gemkiln.http.client import RemoteAppliance
 from gemkiln.options import read_options
 from gemkiln.prompt.image_files import load_image
 
@@ -67,6 +71,10 @@ def chat(
     top_k: TopKOption = None,
     top_p: TopPOption = None,
     seed: SeedOption = None,
+    schema: Annotated[Path | None, typer.Option(help="A JSON Schema file for the answers.")] = None,
+    local: Annotated[
+        bool, typer.Option("--local", help="Load the model even if a server has it.")
+    ] = False,
     context: ContextOption = None,
     cache_bits: CacheBitsOption = None,
     memory_gb: MemoryOption = None,
@@ -86,6 +94,7 @@ def chat(
         "top_k": top_k,
         "top_p": top_p,
         "seed": seed,
+        "schema": schema and json_file(schema),
     }
     read_options(options)  # mistakes show before the model loads
     pictures = pictures_of(image)
@@ -93,7 +102,13 @@ def chat(
     if prompt is not None and not (prompt.strip() or pictures):
         raise RequestError("The message is empty. Give one with -p, or run this in a terminal.")
     settings = {"context": context, "cache_bits": cache_bits, "memory_gb": memory_gb}
-    with open_model(model, device, slots=1, threads=threads, **settings) as appliance:
+    here = local or device != "auto" or any(v is not None for v in (threads, *settings.values()))
+    served = None if here else served_model(model)
+    with (
+        nullcontext(served)
+        if served
+        else open_model(model, device, slots=1, threads=threads, **settings) as appliance
+    ):
         session = Session(appliance, system, options, pictures)
         if prompt is None:
             session.converse()
@@ -113,7 +128,7 @@ def _typed_path(typed: str) -> str:
 class Session:
     def __init__(
         self,
-        appliance: Appliance,
+        appliance: Appliance | RemoteAppliance,
         system: str | None,
         options: dict[str, Any],
         pictures: Sequence[Any],
@@ -150,7 +165,7 @@ class Session:
         parts = [{"type": "image", "image": picture} for picture in self._pictures]
         message = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
         events = self._appliance.stream([*self._opening, *self._history, message], **self._options)
-        with closing(events), closing(ReplyPrinter(self._appliance)) as printer:
+        with closing(events), closing(ReplyPrinter(self._appliance.decode)) as printer:
             for event in events:
                 printer.show(event)
                 if isinstance(event, Reply):

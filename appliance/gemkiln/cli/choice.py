@@ -7,7 +7,9 @@ import typer
 
 from gemkiln import starter
 from gemkiln.appliance import Appliance
+from gemkiln.bundle.folder import open_bundle
 from gemkiln.cli.console import say
+from gemkiln.http.client import RemoteAppliance
 from gemkiln.store import STARTER, default_model, find_model, remember
 
 ModelArgument = Annotated[
@@ -44,6 +46,20 @@ def choose_model(model: str | None) -> str | Path:
 def open_model(model: str | None, device: str, **settings: Any) -> Appliance:
     """A model that was named, and loads, is the default from then on."""
     appliance = Appliance(choose_model(model), device, **settings)
+    _remember(model)
+    return appliance
+
+
+def served_model(model: str | None) -> RemoteAppliance | None:
+    """The model in a server of this user's, if one has it loaded."""
+    served = RemoteAppliance.find(open_bundle(default_model() if model is None else model))
+    if served:
+        choose_model(model)  # for its notice
+        say(f"Using the server on port {served.port}, which has this model loaded.", "dim")
+        _remember(model)
+    return served
+
+
+def _remember(model: str | None) -> None:
     if model is not None:
         remember(STARTER if model == STARTER else find_model(model))
-    return appliance

@@ -1,15 +1,17 @@
 """What commands that ask the model have in common: options, pictures and piped text."""
 
+import json
 import select
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from PIL import Image
 
 from gemkiln.cli.console import say
 from gemkiln.errors import RequestError
+from gemkiln.home import user_path
 from gemkiln.options import Mode
 from gemkiln.prompt.image_files import load_image
 
@@ -35,6 +37,15 @@ SeedOption = Annotated[int | None, typer.Option(help="Makes replies repeatable."
 
 def pictures_of(paths: list[Path] | None) -> list[Image.Image]:
     return [load_image(path, number) for number, path in enumerate(paths or (), 1)]
+
+
+def json_file(path: Path) -> Any:
+    try:
+        return json.loads(user_path(path).read_bytes())
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{path} is not valid JSON: {error}. Mend it.") from None
 
 
 def with_piped(text: str | None, *, wait: bool) -> str | None:

@@ -34,7 +34,7 @@ for command in (serve, chat, batch, read, fill, pull, models, rm, export, verify
 def root(
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """A private DiffusionGemma on this machine. With no command, serves the chat page."""
+    """A private DiffusionGemma on this machine. With no command, serves the page and API."""
     if show_version:
         print(version("gemkiln"))
         raise typer.Exit

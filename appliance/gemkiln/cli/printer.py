@@ -1,12 +1,12 @@
 """Shows a reply in the terminal as it forms."""
 
 import sys
+from collections.abc import Callable
 
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from gemkiln.appliance import Appliance
 from gemkiln.cli.console import console, printable, say
 from gemkiln.events import Delta, Event, Progress, Reply, Step
 
@@ -21,8 +21,8 @@ class ReplyPrinter:
     so the unfinished line stays in the area until it is whole.
     """
 
-    def __init__(self, appliance: Appliance) -> None:
-        self._appliance = appliance
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self._decode = decode
         self._live = Live(console=console, transient=True, redirect_stdout=False)
         self._on_terminal = console.is_terminal and sys.stdout.isatty()
         self._line = ""
@@ -34,7 +34,7 @@ class ReplyPrinter:
                 self._show_live("", event.describe())
             case Step():
                 status = f"canvas {event.canvas_index + 1}, step {event.step}"
-                self._show_live(self._appliance.decode(event.draft), status)
+                self._show_live(self._decode(event.draft), status)
             case Delta():
                 self._hide_live()
                 self._add(event.thinking or event.text, in_thought=bool(event.thinking))

@@ -1,5 +1,6 @@
 """`gemkiln serve`"""
 
+import re
 from typing import Annotated
 
 import typer
@@ -18,6 +19,7 @@ from gemkiln.cli.choice import (
     open_model,
 )
 from gemkiln.cli.console import say
+from gemkiln.errors import GemkilnError
 from gemkiln.store import STARTER
 
 
@@ -27,16 +29,37 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 7860,
     device: DeviceOption = "auto",
     context: ContextOption = None,
-    api_key: Annotated[str | None, typer.Option(help="The page's password.")] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(envvar="GEMKILN_API_KEY", help="The API's key, and the page's password."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="Another name of this server; repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="A page or app that may call the API; repeatable.")
+    ] = None,
+    drain_seconds: Annotated[
+        float, typer.Option(min=0, help="How long SIGTERM lets replies finish.")
+    ] = 60,
     slots: SlotsOption = None,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait.")] = DEFAULT_QUEUE,
     cache_bits: CacheBitsOption = None,
     memory_gb: MemoryOption = None,
     threads: ThreadsOption = None,
 ) -> None:
-    """Serve the chat page."""
-    from gemkiln_ui import server
+    """Serve the chat page and the OpenAI protocol."""
+    from gemkiln.http import server
+    from gemkiln.http.access import Access
+    from gemkiln.http.registry import announced
+    from gemkiln.http.site import build_site
+    from gemkiln_ui.site import build_page_site, private_uploads
 
+    origins = tuple(origin.rstrip("/") for origin in allow_origin or ())
+    if unusable := [origin for origin in origins if not re.fullmatch(r"[\w+.-]+://[^/*]+", origin)]:
+        raise GemkilnError(
+            f"{unusable[0]!r} is no origin. Give one such as https://example.org:8443."
+        )
     settings = {
         "context": context,
         "slots": slots,
@@ -46,12 +69,18 @@ def serve(
     with (
         # The port comes first, so that a clash does not wait for the model to load.
         server.listen(host, port, api_key) as listener,
-        server.private_uploads(),
+        private_uploads(),
         open_model(model, device, max_queue=max_queue, threads=threads, **settings) as appliance,
     ):
         notice = starter.NOTICE if appliance.name == STARTER else ""
-        site = server.build_site(appliance, notice, api_key)
+        access = Access(
+            api_key, server.is_loopback(listener), host, tuple(allow_host or ()), origins
+        )
+        site = build_site(appliance, access, build_page_site(appliance, notice, api_key))
         room = f"A context of {appliance.context:,} tokens for {appliance.slots} at once"
         say(f"{room}, in up to {decimal(appliance.planned_memory)} of memory.", "dim")
-        say(f"Serving {appliance.name} at {server.address(listener)} (Ctrl-C stops it)")
-        server.run(site, listener)
+        with announced(listener, access.own_token, appliance._bundle):
+            say(f"OpenAI clients take the base URL {server.address(listener)}/v1", "dim")
+            running = server.Server(site, drain_seconds)
+            say(f"Serving {appliance.name} at {server.address(listener)} (Ctrl-C stops it)")
+            running.run([listener])
