@@ -107,7 +107,10 @@ def test_a_drafter_is_replaced_under_a_running_model_and_when_damaged(bundle, dr
         in_process("export", bundle, "-o", bundle, "--drafter", drafters("plain", "centroids"))
         assert running.chat("Hello", **DRAFTING).token_ids == first.token_ids
     (bundle / DRAFTER_FILES[2]).unlink()
-    assert "is missing" in in_process("chat", bundle, "-p", "Hello", expect=1).stderr
+    assert (
+        f"gemkiln export {bundle} --drafter"
+        in in_process("chat", bundle, "-p", "Hello", expect=1).stderr
+    )
     add_drafter(bundle, find_drafter(str(drafters())))
     assert open_bundle(bundle).manifest.drafter.source.name == str(drafters())
 
@@ -158,4 +161,7 @@ def test_mistakes_on_the_command_line_name_their_remedy(bundle, checkpoints, dra
     assert "must be a 'gemma4_assistant'" in refusal(bundle, "--drafter", checkpoints())
     assert "does not exist" in refusal(bundle, "--drafter", "nowhere")
     assert "has its own drafter" in refusal("starter", "--drafter", drafters())
+    assert "neither a folder nor a model" in refusal("mistyped", "--drafter", drafters())
+    uneven = save_drafter("plain", tmp_path / "uneven", text={"num_attention_heads": 3})
+    assert "no multiple of the key heads" in refusal(bundle, "--drafter", uneven)
     assert "--output" in refusal(checkpoints(), expect=2)

@@ -451,13 +451,15 @@ def test_a_later_pull_adds_a_missing_drafter_and_resumes_it(hub, offer_drafter, 
         return content[:20_000] if is_body(handler, name, content) else content
 
     hub.meddle = cut_short
-    assert "runs without it" in pull(expect=1)
+    assert "runs without the drafter" in pull()
     hub.meddle = lambda _handler, _name, content: content
     assert "with a drafter" in pull()
     assert hub.fetched["model.safetensors"] == hub.weights_fetched()
     assert hub.weights_fetched() == len(hub.repos[PUBLISHED_DRAFTER]["model.safetensors"])
     assert not unfinished_pulls()
     assert "with a drafter" not in pull()
+    (open_bundle("diffusiongemma").folder / "drafter.weights").write_bytes(b"")
+    assert "with a drafter" in pull()
 
 
 def test_a_named_drafter_that_does_not_fit_is_refused_before_the_weights(hub, drafters, own_home):

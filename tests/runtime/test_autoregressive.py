@@ -1,5 +1,6 @@
 """Left-to-right decoding, on DiffusionGemma's encoder and on Gemma 4."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -167,3 +168,11 @@ def test_gemma4_refuses_whatever_needs_a_canvas(bundles):
             app.read("Hello", {"Is it?": ["yes", "no"]})
         with pytest.raises(RequestError, match="fill works on a canvas"):
             app.fill("a [_] c")
+
+
+def test_a_loaded_model_does_not_go_back_to_its_files(bundles, tmp_path):
+    with Appliance(bundles()) as app:
+        due = app.chat("Hello", max_tokens=9, seed=1, **AR).token_ids
+    with Appliance(shutil.copytree(bundles(), tmp_path / "removed")) as app:
+        shutil.rmtree(tmp_path / "removed")
+        assert app.chat("Hello", max_tokens=9, seed=1, **AR).token_ids == due

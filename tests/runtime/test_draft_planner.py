@@ -51,3 +51,17 @@ def test_a_slower_step_is_not_taken_for_a_dearer_draft_for_long():
 
 def test_beside_a_canvas_drafts_are_nearly_free():
     assert Planner().choose(Sequence(), 8, 1, 256) == 8 > best_count(0.7, 0.3, 8)
+
+
+def test_a_slow_first_batch_does_not_turn_drafting_off():
+    planner, sequence = Planner(), Sequence()
+    simulate(planner, sequence, 0.9, 0.2, rounds=1, base=50)
+    assert simulate(planner, sequence, 0.9, 0.2, rounds=30)[1].count(0) == 1
+
+
+def test_a_neighbour_with_a_fixed_number_of_drafts_does_not_turn_drafting_off():
+    planner, sequence, counts = Planner(), Sequence(), []
+    for _ in range(100):
+        counts.append(planner.choose(sequence, 8, 2, 0))
+        planner.note_batch([counts[-1], 1], 1.0)
+    assert counts.count(0) <= 4

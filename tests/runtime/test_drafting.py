@@ -195,6 +195,13 @@ def test_the_starters_drafter_has_an_acceptance_length_above_2(temperature):
             plain, reply = (app.chat(exchange.messages, draft_tokens=n, **options) for n in (0, 4))
             assert reply.token_ids == plain.token_ids
             drafts = reply.stats.drafts
-            assert reply.stats.acceptance_length == 1 + drafts.accepted / drafts.rounds_with_drafts
+            assert drafts.rounds + drafts.accepted == len(reply.token_ids)
             rounds, accepted = rounds + drafts.rounds_with_drafts, accepted + drafts.accepted
     assert 1 + accepted / rounds > 2
+
+
+@pytest.mark.parametrize("prompt, stop", [("Spell cat", None), ("Count from 1 to 30", " 3")])
+def test_drafts_beyond_the_replys_end_do_not_count_as_accepted(prompt, stop):
+    with Appliance("starter") as app:
+        reply = app.chat(prompt, stop=stop, temperature=0, draft_tokens=16, **AR)
+    assert reply.stats.acceptance_length == len(reply.token_ids) / reply.stats.drafts.rounds < 16

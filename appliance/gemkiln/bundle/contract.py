@@ -140,13 +140,20 @@ def draw_ports(vocabulary: int) -> tuple[Port, ...]:
     )
 
 
-def next_token(text: TextModel) -> Signature:
+def _drawn_ports(vocabulary: int) -> tuple[Port, Port]:
+    return Port("drawn", Element.INT32, ("rows",)), Port(
+        "logits", Element.FLOAT, ("rows", vocabulary)
+    )
+
+
+def next_token(text: TextModel, table: Element) -> Signature:
     return Signature(
-        inputs=(Port("hidden", Element.FLOAT, ("rows", text.width)), *draw_ports(text.vocabulary)),
-        outputs=(
-            Port("drawn", Element.INT32, ("rows",)),
-            Port("logits", Element.FLOAT, ("rows", text.vocabulary)),
+        inputs=(
+            Port("hidden", Element.FLOAT, ("rows", text.width)),
+            Port("table", table, (text.vocabulary, text.width)),
+            *draw_ports(text.vocabulary),
         ),
+        outputs=_drawn_ports(text.vocabulary),
     )
 
 
@@ -167,7 +174,7 @@ def assistant(text: TextModel, drafter: Assistant, cache: Element) -> Signature:
             *draw_ports(text.vocabulary),
         ),
         outputs=(
-            *next_token(text).outputs,
+            *_drawn_ports(text.vocabulary),
             Port("next_states", Element.FLOAT, ("rows", text.width)),
         ),
     )

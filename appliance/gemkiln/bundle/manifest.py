@@ -70,9 +70,10 @@ class Manifest(Record):
 
 
 def damaged(folder: Path, fault: str) -> BundleError:
-    return BundleError(
-        f"The bundle {folder} is damaged: {fault}. Copy it again, or remove it and export again."
-    )
+    remedy = "remove it and export again"
+    if fault.startswith(DRAFTER_FILES):
+        remedy = f"give it its drafter anew with `gemkiln export {folder} --drafter SOURCE`"
+    return BundleError(f"The bundle {folder} is damaged: {fault}. Copy it again, or {remedy}.")
 
 
 def read_manifest(folder: Path) -> Manifest:

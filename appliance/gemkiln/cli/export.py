@@ -1,7 +1,8 @@
 """`gemkiln export`"""
 
+import os
 import shlex
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -46,7 +47,7 @@ def export(
     """Turn a DiffusionGemma or Gemma 4 checkpoint into a bundle, or add a drafter to a bundle."""
     check_target(target)
     output = output and user_path(output)
-    if drafter is not None and (bundle := _bundle_at(source)):
+    if drafter is not None and (bundle := _bundle_at(source, must_exist=output is None)):
         if precision or template or (output and output.resolve() != bundle.resolve()):
             raise ExportError(
                 f"{source} is a bundle, and gets its drafter where it is, at its own precision. "
@@ -70,10 +71,12 @@ def export(
     announce(output, manifest, f"gemkiln chat {shlex.quote(str(output))}")
 
 
-def _bundle_at(source: str) -> Path | None:
+def _bundle_at(source: str, *, must_exist: bool) -> Path | None:
+    if os.path.exists(user_path(source) / "config.json"):  # noqa: PTH110  (false if unreadable)
+        return None  # a checkpoint, even if a stored model has its name
     if source == STARTER:
         raise ExportError("The starter has its own drafter. Name another bundle.")
-    with suppress(BundleError, OSError):
+    with nullcontext() if must_exist and "/" not in source else suppress(BundleError, OSError):
         if ((folder := find_model(source)) / MANIFEST_FILE).exists():
             return folder
     return None

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -143,7 +144,11 @@ class _Drafter:
             with progress_bar("Pulling the drafter", in_bytes=True) as update:
                 return self._work.add_to(bundle, update)
         except ExportError as error:
-            raise ExportError(f"{error} {bundle.name} is stored, and runs without it.") from error
+            message = f"{error} {bundle.name} is stored, and runs without the drafter."
+            if not self._optional:
+                raise ExportError(message) from error
+            say(message, "yellow")
+            raise typer.Exit from None  # and what has come of it stays, to be resumed
 
 
 def _pull_target(
@@ -201,7 +206,7 @@ def _check_same(
 ) -> Bundle:
     remedy = f"Remove it with `gemkiln rm {folder.name}`, or give this one another --name."
     try:
-        bundle = open_bundle(folder)
+        bundle = open_bundle(folder, with_drafter=False)
     except BundleError as error:
         raise ExportError(f"{folder} is in the way, and is not a sound bundle. {remedy}") from error
     stored = bundle.manifest
@@ -209,6 +214,8 @@ def _check_same(
     if stored.source.name != origin or precision not in (None, stored.precision) or template:
         raise ExportError(f"{described} {remedy}")
     say(f"{described} Try it: gemkiln serve {shlex.quote(folder.name)}")
+    with suppress(BundleError):  # a damaged drafter counts as none, and so is fetched again
+        return open_bundle(folder)
     return bundle
 
 

@@ -10,7 +10,7 @@ from gemkiln.prompt.vocabulary import Vocabulary
 from gemkiln.reply.channels import ChannelSplitter
 from gemkiln.reply.logprobs import Logprobs
 from gemkiln.reply.writer import ReplyWriter
-from gemkiln.runtime.canvas import Canvas
+from gemkiln.runtime.canvas import Canvas, require_numbers
 from gemkiln.runtime.pages import PageTable
 from gemkiln.runtime.rounds import Rounds
 from gemkiln.runtime.segments import CanvasPass, Drawn, Outcome, Round, Samples
@@ -57,15 +57,21 @@ class Generation(Task):
 
     def finish_pass(self, outcome: Outcome) -> list[Event]:
         if isinstance(outcome, Drawn):
-            tokens = self._rounds.advance(outcome)
-            if self._guide and self._guide.take(tokens) != tokens:
-                raise GemkilnError("The reply left its grammar, and was dropped. Ask again.")
-            self._ids += tokens
-            self._encoded += len(tokens)
-            return self._written(self._writer.extend(tokens, outcome.logits))
+            return self._finish_round(outcome)
         assert self._canvas and isinstance(outcome, Samples)
         step, stats = self._canvas.advance(outcome), self._canvas.outcome
         return [step, *(self._commit(self._canvas.draft, stats, outcome) if stats else ())]
+
+    def _finish_round(self, drawn: Drawn) -> list[Event]:
+        require_numbers(drawn.finite)
+        if self._guide and self._guide.take(drawn.tokens) != drawn.tokens:
+            raise GemkilnError("The reply left its grammar, and was dropped. Ask again.")
+        self._ids += drawn.tokens
+        self._encoded += len(drawn.tokens)
+        before = len(self._writer.token_ids)
+        deltas = self._writer.extend(drawn.tokens, drawn.logits)
+        self._rounds.count(drawn, len(self._writer.token_ids) - before)
+        return self._written(deltas)
 
     def _commit(self, canvas: list[int], stats: CanvasStats, samples: Samples) -> list[Event]:
         tokens = self._guide.take(canvas) if self._guide else canvas

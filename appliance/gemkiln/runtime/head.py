@@ -25,7 +25,7 @@ class Head:
         self._dropped_mass = 0.0 if bundle.manifest.precision == "full" else DROPPED_MASS
         self._session = open_graph(bundle.folder / HEAD_FILE, contract.head(text), threads)
         self._run_options = run_options
-        self._table = np.memmap(
+        self.table = np.memmap(
             bundle.folder / EMBEDDING_FILE,
             np.float32
             if bundle.embedding_element == contract.Element.FLOAT
@@ -65,9 +65,9 @@ class Head:
 
     def label_logits(self, states: NDArray[np.float32], labels: Labels) -> NDArray[np.float64]:
         """[state, label], from those rows of the table alone."""
-        rows = self._table[labels.ids].astype(np.float64)
+        rows = self.table[labels.ids].astype(np.float64)
         logits: NDArray[np.float64] = np.einsum("sw,lw->sl", states.astype(np.float64), rows)
         return np.tanh(logits / self._soft_cap) * self._soft_cap if self._soft_cap else logits
 
     def close(self) -> None:
-        del self._session, self._table
+        del self._session, self.table

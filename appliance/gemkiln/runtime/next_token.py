@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.manifest import EMBEDDING_FILE
+from gemkiln.bundle.model import TextModel
 from gemkiln.runtime import noise
-from gemkiln.runtime.huge_pages import prefer_huge_pages
 from gemkiln.runtime.segments import Drawing
-from gemkiln.runtime.sessions import Session, create_session
+from gemkiln.runtime.sessions import Session, create_session, mapped_input
 
 # Denoising counts its steps from 1, which leaves this noise to left-to-right draws.
 NOISE_STEP = 0
@@ -38,8 +37,11 @@ def draw_feeds(draws: Draws, vocabulary: int) -> dict[str, NDArray[Any]]:
 
 
 class NextTokenHead:
-    def __init__(self, bundle: Bundle, threads: int, run_options: Any) -> None:
-        self._bundle = bundle
+    """It is given the table as mapped at load, since the bundle's files may have changed by now."""
+
+    def __init__(self, bundle: Bundle, table: NDArray[Any], threads: int, run_options: Any) -> None:
+        self._text, self._element = bundle.model.text, bundle.embedding_element
+        self._table = mapped_input(table, self._element)
         self._threads = threads
         self._run_options = run_options
 
@@ -47,7 +49,7 @@ class NextTokenHead:
         self, hidden: NDArray[np.float32], draws: Draws, allowed: NDArray[np.int32] | None = None
     ) -> tuple[list[int], NDArray[Any]]:
         """The token after each state, and the soft-capped logits that it was drawn from."""
-        feeds = {"hidden": hidden, **draw_feeds(draws, self._bundle.model.text.vocabulary)}
+        feeds = {"hidden": hidden, "table": self._table, **draw_feeds(draws, self._text.vocabulary)}
         if allowed is not None:
             feeds["allowed"] = allowed
         drawn, logits = self._session.run(None, feeds, self._run_options)
@@ -61,28 +63,18 @@ class NextTokenHead:
 
     def close(self) -> None:
         vars(self).pop("_session", None)
+        del self._table
 
     @cached_property
     def _session(self) -> Session:
-        folder = self._bundle.folder
-        session = create_session(_graph(self._bundle), threads=self._threads, folder=folder)
-        prefer_huge_pages(folder)
-        return session
+        return create_session(_graph(self._text, self._element), threads=self._threads)
 
 
-def _graph(bundle: Bundle) -> bytes:
+def _graph(text: TextModel, table: contract.Element) -> bytes:
     """Made here and not at export, so that a bundle of any format version has this mode."""
-    from onnx import TensorProto, helper  # slow, and a server may only ever denoise
+    from onnx import helper  # slow, and a server may only ever denoise
 
-    text, domain = bundle.model.text, contract.DOMAIN
-    signature = contract.next_token(text)
-    table = TensorProto(
-        name="table",
-        data_type=bundle.embedding_element,
-        dims=[text.vocabulary, text.width],
-        data_location=TensorProto.EXTERNAL,
-    )
-    table.external_data.add(key="location", value=EMBEDDING_FILE)
+    domain, signature = contract.DOMAIN, contract.next_token(text, table)
     settings = [port.name for port in contract.draw_ports(text.vocabulary)]
     nodes = [
         helper.make_node(
@@ -95,7 +87,7 @@ def _graph(bundle: Bundle) -> bytes:
         for ports in (signature.inputs, signature.outputs)
     )
     model = helper.make_model(
-        helper.make_graph(nodes, "next_token", inputs, outputs, [table]),
+        helper.make_graph(nodes, "next_token", inputs, outputs),
         ir_version=contract.IR_VERSION,
         opset_imports=[helper.make_opsetid(*opset) for opset in contract.OPSETS.items()],
     )

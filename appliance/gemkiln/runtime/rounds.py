@@ -5,7 +5,6 @@ from typing import Any
 from gemkiln.events import DraftStats
 from gemkiln.guide.matcher import Guide
 from gemkiln.options import Options
-from gemkiln.runtime.canvas import require_numbers
 from gemkiln.runtime.pages import PageTable
 from gemkiln.runtime.segments import Drawing, Drawn, Round
 
@@ -38,10 +37,9 @@ class Rounds:
         table.prepare(start, start + 1 + most)
         return Round(table, start, token, self._drawing, most, self._adaptive, self._masks)
 
-    def advance(self, drawn: Drawn) -> list[int]:
-        require_numbers(drawn.finite)
+    def count(self, drawn: Drawn, taken: int) -> None:
+        """`taken` of its tokens are in the reply. Drafts beyond the reply's end gained nothing."""
         self._rounds += 1
         self._with_drafts += drawn.drafted > 0
         self._drafted += drawn.drafted
-        self._accepted += len(drawn.tokens) - 1
-        return drawn.tokens
+        self._accepted += taken - 1

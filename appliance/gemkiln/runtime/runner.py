@@ -52,7 +52,7 @@ class Runner:
         for port in self._cache.ports:
             self._binding.bind_input(port.name, *self._cache.binding(port))
             self._binding.bind_output(contract.updated(port.name), *self._cache.binding(port))
-        self.next_token = NextTokenHead(bundle, threads, self._run_options)
+        self.next_token = NextTokenHead(bundle, self._head.table, threads, self._run_options)
         self.speculation = Speculation(
             self.next_token, open_drafter(bundle, self._cache, threads, self._run_options)
         )

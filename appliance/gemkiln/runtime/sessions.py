@@ -16,7 +16,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
 
-from gemkiln.bundle.contract import Port, Signature
+from gemkiln.bundle.contract import Element, Port, Signature
 from gemkiln.bundle.manifest import damaged
 from gemkiln.errors import GemkilnError
 from gemkiln.runtime.huge_pages import prefer_huge_pages
@@ -66,6 +66,11 @@ def run_options() -> Any:
     options = onnxruntime.RunOptions()
     options.log_severity_level = FATAL_ONLY
     return options
+
+
+def mapped_input(array: Any, element: Element) -> Any:
+    """An input that is read in place, even of a type that numpy lacks."""
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(element))
 
 
 def create_session(

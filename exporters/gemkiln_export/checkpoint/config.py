@@ -119,6 +119,8 @@ def _layer(text: Any, index: int) -> Attention:
     share = rope.get("partial_rotary_factor", 1.0)
     if not proportional:
         _require("partial_rotary_factor", share, 1.0)
+    if text.num_attention_heads % layer.num_key_value_heads:
+        raise ValueError("num_attention_heads is no multiple of the key heads")
     sliding = layer_type == "sliding_attention"
     return Attention(
         kind="sliding" if sliding else "global",

@@ -45,12 +45,12 @@ class Times:
     plain: deque[float] = field(default_factory=lambda: deque(maxlen=4))
     # Drafts for each round, and seconds.
     drafted: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=7))
-    # Batches in a row with drafts, or if negative without. The third is to be a plain one.
-    streak: int = MEASURE_EVERY - 2
+    # Batches in a row with drafts, or if negative without. The fourth is to be a plain one.
+    streak: int = MEASURE_EVERY - 3
 
     @property
     def share(self) -> float:
-        if not (self.plain and self.drafted):
+        if not self.plain or len(self.drafted) < 3:  # the first ever is slow, and needs outvoting
             return USUAL_SHARE
         plain = min(self.plain)  # a disturbance only ever adds time
         return max(LEAST_SHARE, median((s / plain - 1) / drafts for drafts, s in self.drafted))
@@ -77,6 +77,8 @@ class Planner:
 
     def note_batch(self, drafted: Sequence[int], seconds: float) -> None:
         times = self._times[len(drafted)]
+        if abs(times.streak) >= MEASURE_EVERY:  # even if a fixed number of drafts has spoilt it
+            times.streak = 0
         if any(drafted):
             times.drafted.append((sum(drafted) / len(drafted), seconds))
             times.streak = max(times.streak, 0) + 1
