@@ -1,6 +1,7 @@
 """A schema is a guarantee: a valid value, or `length`."""
 
 import json
+import sys
 from typing import Literal
 
 import jsonschema
@@ -11,6 +12,7 @@ from gemkiln import Appliance, RequestError, Step
 from gemkiln.runtime.segments import CanvasPass, Round
 from tests.support.scripted import Dictated, Watched, tokens
 from tests.support.small_models import prompt_of
+from tests.support.tools import ROOT, run
 
 
 class Stop(BaseModel):
@@ -30,6 +32,19 @@ BOUNDED = [
     {"type": "string", "format": "date"},
     {"enum": ['a"b', "<turn|>", "答", 1.5, None]},
     {"type": "array", "prefixItems": [{"type": "boolean"}, {"const": "x"}], "items": False},
+    {
+        "oneOf": [
+            {"properties": {"kind": {"const": tag}}, "additionalProperties": False} for tag in "ab"
+        ],
+        "discriminator": {"propertyName": "kind"},
+    },
+    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    {
+        "type": "array",
+        "items": {"type": "string", "format": "path", "maxLength": 2},
+        "maxItems": 1,
+        "uniqueItems": False,
+    },
     # Settings that would have llguidance drop what it cannot check are not the caller's to give.
     {"type": "integer", "minimum": -5, "maximum": 5, "x-guidance": {"whitespace_pattern": "x"}},
 ]
@@ -173,3 +188,43 @@ def test_what_cannot_be_guaranteed_is_refused_before_any_work(app, options, mess
     with pytest.raises(RequestError, match=message):
         app.stream("Go", **options)
     assert len(app.batches) == batches
+
+
+LARGEST = """
+import sys, threading
+from gemkiln import Appliance, RequestError
+from gemkiln.guide.grammar import reply_grammar
+from gemkiln.options import read_options
+from gemkiln_export.generated.tokenizer import MARKER_IDS
+from tests.support.scripted import tokens
+
+def chain(links, through):
+    steps = {str(n): through({"$ref": f"#/$defs/{n + 1}"}) for n in range(links)}
+    return {"$ref": "#/$defs/0", "$defs": steps | {str(links): {"type": "object"}}}
+
+def ask(schema, forced):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    options = {"tools": tools, "tool_choice": "f"} if forced else {"schema": schema}
+    try:
+        grammar = reply_grammar(read_options(options), MARKER_IDS, in_thought=False)
+        app._guides.start(grammar).masks(tokens("<|tool_call>call:f{" if forced else "{"))
+        print("ready")
+    except RequestError as error:
+        print("refused" if "2,000 parts" in str(error) else "explained")
+
+with Appliance(sys.argv[1]) as app:
+    threading.stack_size(2 << 20)
+    for size in (1990, 4000):
+        wide = {"type": "object", "properties": {f"p{n}": True for n in range(size)}}
+        nested = chain(size // 3, lambda inner: {"properties": {"a": inner}})
+        for schema in (chain(size, dict), nested, wide):
+            for forced in (False, True):
+                (thread := threading.Thread(target=ask, args=[schema, forced])).start()
+                thread.join()
+"""
+
+
+def test_no_schema_overflows_the_compilers_stack(bundles):
+    outcomes = run(sys.executable, "-c", LARGEST, bundles(), cwd=ROOT).stdout.split()
+    # The second is a chain too long for our own compiler, which Python can tell.
+    assert outcomes == ["ready", "explained", *["ready"] * 4, *["refused"] * 6]

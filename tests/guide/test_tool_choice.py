@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from gemkiln import Appliance, RequestError
 from gemkiln.guide.grammar import reply_grammar
 from gemkiln.options import read_options
+from gemkiln.prompt.declarations import declaration
 from gemkiln.reply.channels import ChannelSplitter
 from gemkiln_export.generated.tokenizer import END_IDS
 from tests.support.scripted import Dictated, tokens
@@ -32,6 +33,11 @@ def call(body):
 
 def calls_of(reply):
     return [tuple(each["function"].values()) for each in reply.tool_calls]
+
+
+def tagged(tag, required=("kind",)):
+    properties = {"kind": {"const": tag}, "n": {"type": "integer"}}
+    return {"type": "object", "properties": properties, "required": list(required)}
 
 
 def any_schema(chance, depth):
@@ -65,6 +71,15 @@ def any_schema(chance, depth):
         {"const": {"k": [1.5, None, "x"], "a b": {}}},
         {"type": "object", "additionalProperties": {"type": "boolean"}},
         {"oneOf": [{"type": "boolean"}, {"type": "integer"}]},
+        {"oneOf": [tagged("a"), tagged("b")]},
+        {"oneOf": [tagged("a", ()), tagged("b", ())], "discriminator": {"propertyName": "kind"}},
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "number", "minimum": 0.5, "maximum": 1.797e308},
+        {"type": "string", "maxLength": 2**53 - 1},
+        {"enum": ["a", "abc", "\x7f\x7f", 1, 5], "minLength": 2, "minimum": 3},
+        {"type": "string", "pattern": r"^[^\W][.\w-][\[/].$"},
+        tagged("a") | {"anyOf": [{"required": ["n"]}, {"required": []}]},
+        {"type": "object", "propertyNames": {"type": "string"}, "uniqueItems": False},
         {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
         {"$ref": "#/$defs/a~1b", "description": "A reference."},
     ]
@@ -149,20 +164,19 @@ def ping():
 
 
 def test_a_typed_function_is_spelled_out_as_the_template_can_show_it():
-    [definition] = read_options({"tools": [forecast]}).tools
+    definition, growing = map(declaration, read_options({"tools": [forecast, grow]}).tools)
     function = definition["function"]
     assert (function["name"], function["description"]) == ("forecast", "Tomorrow's weather.")
     properties = function["parameters"]["properties"]
     assert function["parameters"]["required"] == ["place", "unit"]
-    assert properties["unit"] == {"enum": ["c", "f"], "type": "string"}
+    assert (properties["unit"]["type"], properties["unit"]["enum"]) == ("string", ["c", "f"])
     assert properties["days"]["description"] == "How far ahead."
-    assert properties["detail"] == {
-        "enum": ["low", "high"],
-        "type": "string",
-        "nullable": True,
-        "default": None,
-    }
-    assert properties["place"]["properties"]["title"] == {"maxLength": 4, "type": "string"}
+    assert (properties["detail"]["enum"], properties["detail"]["nullable"]) == (
+        ["low", "high"],
+        True,
+    )
+    assert properties["place"]["properties"]["height"]["type"] == "integer"
+    assert "children" in growing["function"]["parameters"]["properties"]["tree"]["properties"]
 
 
 @pytest.mark.parametrize("mode", [{"max_steps": 2}, {"mode": "autoregressive"}], ids=str)
@@ -231,6 +245,16 @@ def test_a_strict_tool_is_held_to_its_parameters_and_none_forbids_any_call(bundl
     assert tokens("<|tool_call>")[0] not in none.token_ids
 
 
+def test_a_long_list_of_values_and_an_old_tuple_can_be_followed(app):
+    properties = {
+        "a": {"enum": [f"v{n}" for n in range(5000)]},
+        "b": {"type": "array", "items": [{"const": 1}], "additionalItems": False},
+    }
+    options = {"tools": [tool(properties=properties, required=["a", "b"])], "tool_choice": "f"}
+    [made] = walk(app, read_options(options), random.Random(0))
+    assert (made.arguments["a"] in properties["a"]["enum"], made.arguments["b"]) == (True, [1])
+
+
 class Tree(BaseModel):
     children: list["Tree"]
 
@@ -253,7 +277,8 @@ def forced(**property):
         ({"tool_choice": "required"}, "Give tools too"),
         ({"tools": [ping], "tool_choice": "pong"}, "Use auto, none, required, ping"),
         ({"tools": [lambda x: x]}, "'x' without a type"),
-        ({"tools": [grow]}, "holds itself"),
+        (forced(properties={"a": {}}, allOf=[{"additionalProperties": False}]), "on two sides"),
+        (forced(oneOf=[tagged("a"), tagged("a")]), "may overlap"),
         ({"tools": [opaque]}, "JSON cannot hold"),
         ({"tools": [Place]}, "Wrap it in a typed function"),
         (forced(type="array", uniqueItems=True), "f cannot be held.*uniqueItems"),

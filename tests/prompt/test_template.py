@@ -5,11 +5,12 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from gemkiln.prompt.declarations import declaration
 from gemkiln.prompt.messages import read_turns
-from gemkiln.prompt.template import ChatTemplate
+from gemkiln.prompt.template import ChatTemplate, compile_template
 from gemkiln.prompt.tools import read_tools
 from gemkiln.prompt.vocabulary import Vocabulary
-from tests.support.tools import copy_published_files
+from tests.support.tools import copy_published_files, shared
 
 AWKWARD = "  a < b <tag> {{ 7*7 }} {% x %}\r\n\t答案是🦉 \U000f0000 \x00  e\u0301 <0x41> "
 
@@ -106,7 +107,7 @@ def test_a_tool_loop_tokenises_as_in_transformers_with_arguments_in_either_form(
     for form in (arguments, json.dumps(arguments)):
         turns = read_turns(tool_loop(AWKWARD, form)[1], None)
         assert (
-            template.encode(turns, thinking=thinking, tools=read_tools(tools))
+            template.encode(turns, thinking=thinking, tools=[*map(declaration, read_tools(tools))])
             == expected["input_ids"]
         )
 
@@ -116,7 +117,51 @@ def test_markers_in_tools_calls_and_results_stay_text(files):
 
     def markers(text):
         tools, messages = tool_loop(text, {text: [text]})
-        ids = template.encode(read_turns(messages, None), thinking=True, tools=read_tools(tools))
+        ids = template.encode(
+            read_turns(messages, None), thinking=True, tools=[*map(declaration, read_tools(tools))]
+        )
         return [token for token in ids if token in vocabulary.markers.values()]
 
     assert markers("".join(vocabulary.markers)) == markers("plain")
+
+
+def spelled(vocabulary, ids):
+    markers = {token: marker.encode() for marker, token in vocabulary.markers.items()}
+    return b"".join(markers.get(i) or vocabulary.token_bytes(i) for i in ids).decode()
+
+
+def answered_call(content):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {"x": [1, "a"]}}}
+    return [
+        {"role": "user", "content": "Weather?"},
+        {"role": "assistant", "content": content, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "4"},
+    ]
+
+
+def test_text_beside_a_call_leaves_the_models_turn_open(files):
+    template, vocabulary, _ = files
+    prompt = spelled(
+        vocabulary, template.encode(read_turns(answered_call("Let me see."), None), thinking=False)
+    )
+    assert "<|turn>model\nLet me see.<|tool_call>call:f" in prompt
+    assert prompt.endswith("<tool_response|>")
+
+
+def test_the_published_template_is_shown_references_and_unions():
+    source = shared("checkpoints/diffusiongemma/chat_template.jinja").read_text()
+    properties = {
+        "a": {"$ref": "#/$defs/Unit"},
+        "b": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "c": {"type": ["string", "null"], "enum": ["on"]},
+        "d": {"anyOf": [{"type": "integer"}, {"$ref": "#/$defs/Unit"}]},
+    }
+    parameters = {"properties": properties, "$defs": {"Unit": {"type": "string", "enum": ["cm"]}}}
+    tools = [declaration({"type": "function", "function": {"name": "f", "parameters": parameters}})]
+    shown = (
+        compile_template(source)
+        .render(messages=[said("user", "")], tools=tools)
+        .replace('<|"|>', "'")
+    )
+    assert "a:{enum:['cm'],type:'STRING'},b:{nullable:true,type:'INTEGER'},c:{enum:['on']," in shown
+    assert 'Schema: {"anyOf":[{"type":"integer"},{"type":"string","enum":["cm"]}]}' in shown

@@ -6,16 +6,19 @@ values: an object has only the properties that it lists, in the order of the cha
 """
 
 import json
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-from gemkiln.prompt.values import MAX_DEPTH, Json, resolve
+from gemkiln.guide.lark import UnsupportedError, literal, searching
+from gemkiln.prompt.subschemas import resolve
+from gemkiln.prompt.values import MAX_DEPTH, Json
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 UNSUPPORTED = (
-    *("not", "if", "contains", "uniqueItems", "additionalItems", "unevaluatedItems"),
+    *("not", "if", "contains", "uniqueItems", "unevaluatedItems"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef"),
@@ -25,26 +28,18 @@ CONSTRAINTS = (
     *("items", "prefixItems", "minItems", "maxItems", "pattern", "minLength", "maxLength"),
     *("anyOf", "oneOf", "allOf", *BOUNDS),
 )
+FILTERS = ("minLength", "maxLength", "minimum", "maximum")
 PYTHON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 BARE_KEY = re.compile(r"[\w$@.-]+", re.ASCII)
 # Short enough to stay finite as a float.
 INTEGER = r"-?(?:0|[1-9][0-9]{0,30})"
 NUMBER = INTEGER + r"(?:\.[0-9]{1,30})?(?:[eE][-+]?[0-9]{1,2})?"
-ANY_TEXT = "(?s:.*)"
-# JSON Schema's classes are ASCII, and a slash or a line break would end the expression.
-RESPELLED = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/", "\n": r"\n", "\r": r"\r"}
 MOST_RULES = 50_000
+# Of rules that name each other, which llguidance follows by recursion.
+LONGEST_CHAIN = 5000
 
 # A Lark expression, or None where no value can fit.
 Rule = str | None
-
-
-class UnsupportedError(ValueError):
-    pass
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
 class ArgumentRules:
@@ -53,6 +48,7 @@ class ArgumentRules:
         self._quote = quote
         self._root: Json = {}
         self._names: dict[str, str] = {}
+        self._chains: dict[str, int] = {}
         self._made: dict[tuple[str, int], Rule] = {}
 
     def arguments(self, schema: Json) -> Rule:
@@ -66,10 +62,12 @@ class ArgumentRules:
 
     def _named(self, expression: str, prefix: str = "rule") -> str:
         if expression not in self._names:
-            if len(self.lines) == MOST_RULES:
+            name = self._names[expression] = f"{prefix}_{len(self.lines)}"
+            used = (self._chains.get(other, 0) for other in re.findall(r"rule_\d+", expression))
+            self._chains[name] = 1 + max(used, default=0)
+            if len(self.lines) == MOST_RULES or self._chains[name] > LONGEST_CHAIN:
                 raise UnsupportedError("it is too large")
-            self._names[expression] = f"{prefix}_{len(self.lines)}"
-            self.lines.append(f"{self._names[expression]}: {expression}")
+            self.lines.append(f"{name}: {expression}")
         return self._names[expression]
 
     def _either(self, options: Iterable[Rule]) -> Rule:
@@ -100,32 +98,31 @@ class ArgumentRules:
         if depth == 0:
             types = [name for name in types if name == "object"]
         if "enum" in schema or "const" in schema:
-            return self._listed(schema, types)
+            return self._listed(schema, types, depth)
         return self._either(self._typed(name, schema, depth) for name in types)
 
     def _combined(self, schema: Json, word: str, depth: int) -> Rule:
         parts = [resolve(schema[word], self._root)] if word == "$ref" else schema[word]
         if word == "allOf" and len(parts) > 1:
             raise UnsupportedError("it has allOf with several parts")
-        if word == "oneOf" and not ("discriminator" in schema or _are_disjoint(parts)):
-            raise UnsupportedError("it has oneOf with parts that may overlap; anyOf can be used")
         beside = {name: schema[name] for name in CONSTRAINTS if name in schema and name != word}
-        merged = []
-        possible: list[Json] = [{} if part is True else part for part in parts if part is not False]
-        for part in possible:
-            if clashing := [
-                name for name in beside if part.get(name, beside[name]) != beside[name]
-            ]:
-                raise UnsupportedError(f"it has {clashing[0]} both beside and inside {word}")
-            merged.append(part | beside)
+        merged = [_merged(part, beside, word) for part in parts if part is not False]
+        if word == "oneOf" and not _are_disjoint(merged, self._root):
+            raise UnsupportedError("it has oneOf with parts that may overlap; anyOf can be used")
         return self._either(self._value(part, depth) for part in merged)
 
-    def _listed(self, schema: Json, types: list[str]) -> Rule:
-        if others := [name for name in CONSTRAINTS[3:] if name in schema]:
+    def _listed(self, schema: Json, types: list[str], depth: int) -> Rule:
+        if others := [name for name in CONSTRAINTS[3:] if name in schema and name not in FILTERS]:
             raise UnsupportedError(f"it has {others[0]} beside a list of values")
-        values = [schema["const"]] if "const" in schema else schema["enum"]
-        allowed = (value for value in values if value in schema.get("enum", values))
-        return self._either(self._constant(v) for v in allowed if _types_of(v) & set(types))
+        allowed = [
+            v for v in _values(schema) or () if _types_of(v) & set(types) and _fits(v, schema)
+        ]
+        allowed = [value for value in allowed if depth + _height(value) <= MAX_DEPTH]
+        # As one terminal, since the parser follows only so many alternatives at once.
+        texts = " | ".join(literal(value) for value in allowed if isinstance(value, str) and value)
+        quoted = texts and f"{self._quote} {self._named(texts, 'TEXT')} {self._quote}"
+        rest = (value for value in allowed if not (isinstance(value, str) and value))
+        return self._either([quoted, *map(self._constant, rest)])
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, str):
@@ -157,10 +154,15 @@ class ArgumentRules:
             return None
         text = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
         if "pattern" in schema:
-            text += f" & /{_searching(schema['pattern'])}/"
+            text += f" & /{searching(schema['pattern'])}/"
         return f"{self._quote} {self._named(text, 'TEXT')} {self._quote}"
 
     def _array(self, schema: Json, depth: int) -> Rule:
+        if isinstance(schema.get("items"), list):  # a tuple, as drafts before 2020 wrote it
+            schema = schema | {
+                "prefixItems": schema["items"],
+                "items": schema.get("additionalItems", True),
+            }
         first = [self._value(item, depth + 1) for item in schema.get("prefixItems", ())]
         item = self._value(schema.get("items", True), depth + 1)
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
@@ -212,25 +214,56 @@ def _types_of(value: Any) -> set[str]:
     return {"number", "integer"} if value % 1 == 0 else {"number"}
 
 
-def _are_disjoint(parts: list[Any]) -> bool:
-    """By their types, or by their constants."""
-    if all("const" in part for part in parts):
-        return all(
-            one["const"] != other["const"] for n, one in enumerate(parts) for other in parts[:n]
-        )
+def _merged(part: Json | bool, beside: Json, word: str) -> Json:
+    own = part if isinstance(part, dict) else {}
+    for one, other in (("additionalProperties", "properties"), ("items", "prefixItems")):
+        # Each holds for what the other leaves over in its own schema alone.
+        if (one in own and other in beside) or (one in beside and other in own):
+            raise UnsupportedError(f"it has {one} and {other} on two sides of {word}")
+    for name in beside:
+        if name != "required" and own.get(name, beside[name]) != beside[name]:
+            raise UnsupportedError(f"it has {name} both beside and inside {word}")
+    required = list(dict.fromkeys([*own.get("required", ()), *beside.get("required", ())]))
+    return own | beside | ({"required": required} if required else {})
+
+
+def _values(schema: Json) -> list[Any] | None:
+    if "const" not in schema:
+        return schema.get("enum")
+    return [value for value in [schema["const"]] if value in schema.get("enum", [value])]
+
+
+def _height(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return max((1 + _height(member) for member in inner), default=0)
+
+
+def _fits(value: Any, schema: Json) -> bool:
+    if isinstance(value, str):
+        return bool(schema.get("minLength", 0) <= len(value) <= schema.get("maxLength", math.inf))
+    numeric = type(value) in (int, float)
+    return not numeric or schema.get("minimum", value) <= value <= schema.get("maximum", value)
+
+
+def _are_disjoint(parts: list[Json], root: Json) -> bool:
+    """By their types, by their values, or by those of a property that all require."""
+
+    def named(part: Any) -> Json:
+        if not isinstance(part, dict):
+            return {}
+        return _merged(resolve(part["$ref"], root), part, "$ref") if "$ref" in part else part
+
+    def apart(schemas: list[Json]) -> bool:
+        listed = [None if schema.get("nullable") else _values(schema) for schema in schemas]
+        values = [v if isinstance(v, Hashable) else type(v) for each in listed for v in each or ()]
+        return None not in listed and len(set(values)) == len(values)
+
+    parts = list(map(named, parts))
     types = ["number" if part.get("type") == "integer" else part.get("type") for part in parts]
-    return all(name in TYPES and types.count(name) == 1 for name in types)
-
-
-def _searching(pattern: str) -> str:
-    """An expression for whole strings in which `pattern` is found."""
-    try:
-        re.compile(pattern)  # so that its brackets cannot reach outside it
-    except re.error as error:
-        raise UnsupportedError(f"its pattern cannot be read ({error})") from None
-    symbols = re.findall(r"\\.|.", pattern, re.DOTALL)
-    starts, ends = symbols[:1] == ["^"], symbols[-1:] == ["$"]
-    spelled = "".join(RESPELLED.get(s, s) for s in symbols[starts : len(symbols) - ends])
-    if "|" in symbols and {"^", "$"} & set(symbols):  # an anchor may belong to one branch alone
-        starts = ends = True
-    return f"{ANY_TEXT * (not starts)}(?:{spelled}){ANY_TEXT * (not ends)}"
+    if all(name in TYPES and types.count(name) == 1 for name in types) or apart(parts):
+        return True
+    return all(name == "object" for name in types) and any(
+        all(tag in part.get("required", ()) for part in parts)
+        and apart([named(part.get("properties", {}).get(tag)) for part in parts])
+        for tag in parts[0].get("required", ())
+    )

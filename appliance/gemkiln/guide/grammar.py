@@ -4,7 +4,9 @@ import json
 from collections.abc import Mapping
 
 from gemkiln.errors import RequestError
-from gemkiln.guide.arguments import ArgumentRules, UnsupportedError, literal
+from gemkiln.guide.arguments import ArgumentRules
+from gemkiln.guide.lark import UnsupportedError, literal
+from gemkiln.guide.simplify import simplified
 from gemkiln.options import Options
 from gemkiln.prompt.values import Json
 from gemkiln.reply.channels import CLOSE, CLOSE_CALL, LABEL, OPEN, OPEN_CALL, QUOTE
@@ -43,7 +45,7 @@ def value_grammar(schema: Json) -> str:
 
 
 def _value(schema: Json) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_SETTINGS})}"
+    return f"%json {json.dumps(simplified(schema, 'The schema') | {'x-guidance': JSON_SETTINGS})}"
 
 
 def _thought(options: Options, token: Mapping[str, str], in_thought: bool) -> str:
@@ -70,7 +72,7 @@ def _calls(options: Options, token: Mapping[str, str]) -> list[str]:
 
 def _arguments(rules: ArgumentRules, schema: Json, function: Json) -> str:
     try:
-        if rule := rules.arguments(schema):
+        if rule := rules.arguments(simplified(schema, f"The tool {function['name']}")):
             return rule
         fault = "no arguments can fit it"
     except UnsupportedError as error:

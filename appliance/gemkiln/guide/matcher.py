@@ -1,7 +1,9 @@
 """Follows one reply through its grammar."""
 
+import re
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 
 import numpy as np
@@ -15,6 +17,9 @@ from gemkiln.prompt.vocabulary import Vocabulary
 
 # A verbose error would quote the reply.
 LIMITS = LLParserLimits(verbose_errors=False)
+COMPILER_STACK = 256 << 20
+# Around the stack size, which is the whole process's.
+_STARTING = threading.Lock()
 
 
 class Guide:
@@ -63,8 +68,18 @@ class Guides:
             if self._tokenizer is None:
                 tokens = TokenizerWrapper(_Tokens(self._vocabulary, self._model))
                 self._tokenizer = LLTokenizer(tokens, eos_token=list(self._model.tokens.end))
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
-        _mask(matcher)
+        with _STARTING:
+            # A caller's own stack may be small, and the compiler recurses deeply.
+            usual = threading.stack_size(COMPILER_STACK)
+            try:
+                compiler = ThreadPoolExecutor(1)
+                compiling = compiler.submit(
+                    LLMatcher, self._tokenizer, grammar, log_level=0, limits=LIMITS
+                )
+            finally:
+                threading.stack_size(usual)
+        compiler.shutdown(wait=False)
+        _mask(matcher := compiling.result())
         return Guide(matcher, self._model)
 
 
@@ -93,8 +108,10 @@ def _require_sound(matcher: LLMatcher) -> None:
     """A failed matcher allows the end token, which would pass off a broken value as whole."""
     if not matcher.is_error():
         return
-    reason = matcher.get_error().partition("\n   1 |")[0].partition("\n<state>")[0]
+    reason = re.split(r"\n(?: *\d+ \||<state>)", matcher.get_error())[0]  # then comes our grammar
     reason = " ".join(reason.rpartition("JSON schema: ")[2].split())[:200]
-    if reason.startswith("NoExtension"):
+    if reason.startswith("oneOf"):
+        reason = "it has oneOf with parts that may overlap; anyOf can be used"
+    elif reason.startswith("NoExtension"):
         reason = "no value can fit it"
     raise RequestError(f"The schema cannot be guaranteed: {reason}. Mend or simplify it.")

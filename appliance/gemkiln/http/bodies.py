@@ -85,8 +85,10 @@ class ResponseFormat(Closed):
             raise Refusal(400, f"{message} json_schema. Mend it.", param="response_format")
         if self.json_schema is None:
             return {"type": "object"} if self.type == "json_object" else None
-        purpose = self.json_schema.description
-        return self.json_schema.json_schema | ({"description": purpose} if purpose else {})
+        schema, purpose = self.json_schema.json_schema, self.json_schema.description
+        if not purpose:
+            return schema
+        return schema | {"description": f"{purpose} {schema.get('description', '')}".rstrip()}
 
 
 class StreamOptions(Closed):

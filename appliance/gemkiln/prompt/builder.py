@@ -9,6 +9,7 @@ from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.errors import RequestError
 from gemkiln.options import Options
+from gemkiln.prompt.declarations import declaration
 from gemkiln.prompt.image_files import load_image
 from gemkiln.prompt.image_grid import Picture, fit_picture, size_image
 from gemkiln.prompt.messages import Attachment, Turn
@@ -29,10 +30,13 @@ class PromptBuilder:
     def build(self, turns: Sequence[Turn], options: Options, context: int) -> Prompt:
         if options.json_schema is not None:
             turns = with_instruction(turns, options.json_schema)
-        pictures = self._pictures(turns, options, context)
+        tools, pictures = (
+            [*map(declaration, options.tools)],
+            self._pictures(turns, options, context),
+        )
 
         def of(kept: Sequence[Turn]) -> Prompt:
-            rendered = self._template.encode(kept, thinking=options.thinking, tools=options.tools)
+            rendered = self._template.encode(kept, thinking=options.thinking, tools=tools)
             shown = [pictures[id(attachment)] for attachment in _attachments(kept)]
             return replace(
                 self._with_pictures(rendered, shown), dropped_messages=len(turns) - len(kept)

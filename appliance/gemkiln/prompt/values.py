@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from gemkiln.errors import RequestError
 
@@ -35,20 +34,3 @@ def valid_text(text: str, where: str) -> str:
             f"{where} is not valid Unicode at character {error.start + 1}. Send it as UTF-8."
         ) from None
     return text
-
-
-def resolve(reference: str, root: Json) -> Any:
-    """The part of a schema that a `$ref` names. Nothing outside the schema is ever read."""
-    start, *steps = unquote(reference).split("/")
-    found: Any = root
-    try:
-        for step in (step.replace("~1", "/").replace("~0", "~") for step in steps):
-            found = found[int(step) if isinstance(found, list) else step]
-    except (LookupError, TypeError, ValueError):
-        start = ""
-    if start != "#":
-        raise RequestError(
-            f"The reference {reference!r:.80} leads to nothing in its schema. "
-            "Put what it names under $defs."
-        )
-    return found

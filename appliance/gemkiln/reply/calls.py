@@ -89,9 +89,11 @@ def _value(symbols: _Symbols, depth: int) -> Any:
     if symbol in WORDS:
         return WORDS[symbol]
     number = NUMBER.fullmatch(symbol)
+    if number and not any(number.groups()):
+        return int(symbol)
     if not (number and math.isfinite(float(symbol))):
         raise ValueError(symbol)
-    return float(symbol) if any(number.groups()) else int(symbol)
+    return float(symbol)
 
 
 def _items(symbols: _Symbols, closer: str) -> Iterator[None]:
