@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find appliance/ops -type f)
-CXX_FILES := $(filter %.cc %.h,$(NATIVE)) $(wildcard tests/ops/*.cc)
+CXX_FILES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE) $(shell find tests/ops -type f))
 
 .PHONY: run test lint format
 

@@ -40,8 +40,10 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 add_library(gemkiln_ops MODULE
-  ort/attention_ops.cc ort/call.cc ort/matrix_ops.cc ort/register.cc ort/head_ops.cc)
-target_link_libraries(gemkiln_ops PRIVATE kernels)
+  cuda/driver.cc cuda/fatbin.cc cuda/launch.cc ort/attention_ops.cc ort/call.cc ort/cuda_ops.cc
+  ort/head_ops.cc ort/matrix_ops.cc ort/register.cc)
+target_link_libraries(gemkiln_ops PRIVATE kernels ${CMAKE_DL_LIBS})
+include(cuda/fatbin.cmake)
 install(TARGETS gemkiln_ops LIBRARY DESTINATION gemkiln/runtime)
 
 if(GEMKILN_CHECK_SOURCE)

@@ -1,5 +1,6 @@
 """Builds the library with warnings as errors, for this processor and for Arm, and checks it."""
 
+import os
 import platform
 
 import pytest
@@ -13,7 +14,8 @@ OPS, HERE = ROOT / "appliance/ops", ROOT / "tests/ops"
 def build(folder, *definitions, target="all"):
     definitions += ("GEMKILN_WERROR=ON", f"GEMKILN_CHECK_SOURCE={HERE / 'kernel_check.cc'}")
     definitions += (f"CMAKE_MAKE_PROGRAM={program('ninja')}",)
-    run(program("cmake"), "-S", OPS, "-B", folder, "-GNinja", *(f"-D{d}" for d in definitions))
+    options = ["-S", OPS, "-B", folder, "-GNinja", *(f"-D{d}" for d in definitions)]
+    run(program("cmake"), *options, env=os.environ | {"GEMKILN_CUDA": "OFF"})
     run(program("cmake"), "--build", folder, "--target", target)
     return folder / "kernel_check"
 

@@ -9,7 +9,8 @@ namespace gemkiln {
 
 inline constexpr uint64_t kNoiseKey = 0x9E3C6B5AD7F41A2B;
 
-inline uint32_t random_bits(uint64_t counter) {
+// Constexpr, so that the CUDA kernels can call it too.
+constexpr uint32_t random_bits(uint64_t counter) {
   const uint64_t first = counter * kNoiseKey, second = first + kNoiseKey;
   uint64_t state = first;
   for (const uint64_t addend : {first, second, first}) {

@@ -29,6 +29,8 @@ struct KernelInfo;
 struct KernelContext;
 struct Domain;
 struct SessionOptions;
+struct MemoryInfo;
+struct Allocator;
 struct CustomOp;
 
 // X(place in the table, name, result, parameters...)
@@ -43,14 +45,24 @@ struct CustomOp;
   X(61, GetDimensionsCount, Status*, const ShapeInfo*, size_t*)                                    \
   X(62, GetDimensions, Status*, const ShapeInfo*, int64_t*, size_t)                                \
   X(65, GetTensorTypeAndShape, Status*, const Value*, ShapeInfo**)                                 \
+  X(76, AllocatorFree, Status*, Allocator*, void*)                                                 \
   X(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)             \
   X(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)           \
   X(90, KernelContext_GetInput, Status*, const KernelContext*, size_t, const Value**)              \
   X(91, KernelContext_GetOutput, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**) \
   X(93, ReleaseStatus, void, Status*)                                                              \
   X(99, ReleaseTensorTypeAndShapeInfo, void, ShapeInfo*)                                           \
+  X(132, ReleaseAllocator, void, Allocator*)                                                       \
+  X(193, KernelContext_GetGPUComputeStream, Status*, const KernelContext*, void**)                 \
+  X(194, GetTensorMemoryInfo, Status*, const Value*, const MemoryInfo**)                           \
+  X(237, HasSessionConfigEntry, Status*, const SessionOptions*, const char*, int*)                 \
+  X(238, GetSessionConfigEntry, Status*, const SessionOptions*, const char*, char*, size_t*)       \
+  X(253, KernelContext_GetAllocator, Status*, const KernelContext*, const MemoryInfo*,             \
+    Allocator**)                                                                                   \
   X(274, KernelContext_ParallelFor, Status*, const KernelContext*, void (*)(void*, size_t),        \
-    size_t, size_t, void*)
+    size_t, size_t, void*)                                                                         \
+  X(277, KernelContext_GetScratchBuffer, Status*, const KernelContext*, const MemoryInfo*, size_t, \
+    void**)
 
 using Entry = void (*)();
 

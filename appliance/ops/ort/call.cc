@@ -79,6 +79,27 @@ void* Call::allocate(size_t index, const Shape& shape) const {
   return data;
 }
 
+void* Call::stream() const {
+  void* handle;
+  check(api_, api_.KernelContext_GetGPUComputeStream(context_, &handle));
+  return handle;
+}
+
+std::shared_ptr<void> Call::device_scratch(size_t bytes) const {
+  const Value* beside;
+  check(api_, api_.KernelContext_GetInput(context_, 0, &beside));
+  const MemoryInfo* device;
+  check(api_, api_.GetTensorMemoryInfo(beside, &device));
+  Allocator* raw_allocator;
+  check(api_, api_.KernelContext_GetAllocator(context_, device, &raw_allocator));
+  const std::shared_ptr<Allocator> allocator(raw_allocator, api_.ReleaseAllocator);
+  void* data;
+  check(api_, api_.KernelContext_GetScratchBuffer(context_, device, bytes, &data));
+  return {data, [&api = api_, allocator](void* used) {
+            api.ReleaseStatus(api.AllocatorFree(allocator.get(), used));
+          }};
+}
+
 // An exception may not leave a pool thread, so it is carried back to the caller.
 void Call::parallel(int count, const Task& task) const {
   struct Job {

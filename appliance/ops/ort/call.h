@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -49,6 +50,11 @@ class Call {
     return static_cast<T*>(allocate(index, shape));
   }
 
+  // On CUDA: the stream that the run is on, and memory from the provider's arena. Once let go,
+  // that is reused only by later work on the same stream.
+  void* stream() const;
+  std::shared_ptr<void> device_scratch(size_t bytes) const;
+
   const Machine machine;
 
  private:
@@ -71,5 +77,7 @@ struct Operator {
 std::vector<Operator> attention_operators();
 std::vector<Operator> matrix_operators();
 std::vector<Operator> head_operators();
+// None if the library was built without their kernels.
+std::vector<Operator> cuda_operators();
 
 }  // namespace gemkiln::ort
