@@ -52,7 +52,7 @@ class TimedRunner(Runner):
     def run_backbone(self, segments: Sequence[Rows]) -> States:
         started = time.perf_counter()
         states = super().run_backbone(segments)
-        self._marks, self._routes = (started, time.perf_counter()), states.routes
+        self._marks, self._routes = (started, time.perf_counter()), np.asarray(states.routes)
         return states
 
 

@@ -7,10 +7,13 @@ from tests.support import small_models
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_home(tmp_path_factory):
+def private_home(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMKILN_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.delenv("GEMKILN_ISA", raising=False)
+        for name in ("GEMKILN_ISA", "GEMKILN_CUDA_BODIES", "GEMKILN_CUDA_GRAPHS"):
+            patch.delenv(name, raising=False)
+        if not pytestconfig.option.markexpr.startswith("gpu"):  # the others expect the CPU
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
 
 
@@ -37,10 +40,10 @@ def drafters(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bundles(checkpoints, drafters, tmp_path_factory):
     @functools.cache
-    def bundle(geometry="plain", precision="full", drafter=None):
+    def bundle(geometry="plain", precision="full", drafter=None, target="cpu"):
         folder = tmp_path_factory.mktemp("bundles") / f"{geometry}-{precision}"
         source = drafter and str(drafters(geometry, drafter))
-        export(str(checkpoints(geometry)), folder, precision, drafter=source)
+        export(str(checkpoints(geometry)), folder, precision, drafter=source, target=target)
         return folder
 
     return bundle

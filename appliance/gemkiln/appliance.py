@@ -13,8 +13,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import track
 
-from gemkiln.bundle import contract
-from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.bundle.folder import Bundle
 from gemkiln.errors import BusyError, GemkilnError, RequestError
 from gemkiln.events import Filling, Load, Reading, Reply
 from gemkiln.guide.grammar import reply_grammar, value_grammar
@@ -27,9 +26,9 @@ from gemkiln.prompt.image_files import ImageSource
 from gemkiln.prompt.messages import Messages, read_turns
 from gemkiln.prompt.questions import Questions, answer_sheet, read_questions, request_for
 from gemkiln.reply.channels import ends_in_thought
+from gemkiln.runtime.devices import fitted_plan, open_for
 from gemkiln.runtime.filling import Fill
 from gemkiln.runtime.generation import Generation
-from gemkiln.runtime.machine import measure_memory
 from gemkiln.runtime.memory import DEFAULT_CHUNK_TOKENS, MemoryPlan
 from gemkiln.runtime.reading import Read
 from gemkiln.runtime.runner import Runner
@@ -59,27 +58,27 @@ class Appliance:
         chunk_tokens: int = DEFAULT_CHUNK_TOKENS,
         threads: int | None = None,
     ) -> None:
-        _check_device(device)
         optional = {"context": context, "slots": slots, "threads": threads}
         _check_counts(
             1, chunk_tokens=chunk_tokens, **{k: v for k, v in optional.items() if v is not None}
         )
         _check_counts(0, max_queue=max_queue)
         _check_memory(cache_bits, memory_gb)
-        self._bundle = bundle = open_bundle(model)
+        bundle, self.device_reason = open_for(model, device)
+        self._bundle, self.device = bundle, bundle.manifest.target
         if context and context > bundle.model.text.max_context:
             raise GemkilnError(
                 f"A context of {context:,} tokens is more than this model reads. "
                 f"Choose {bundle.model.text.max_context:,} or fewer."
             )
-        cache = (
-            contract.Element.INT8
-            if cache_bits
-            else contract.cache_element(bundle.manifest.precision)
+        self._plan = fitted_plan(
+            bundle,
+            context=context,
+            slots=slots,
+            chunk_tokens=chunk_tokens,
+            cache_bits=cache_bits,
+            memory_gb=memory_gb,
         )
-        available = int(memory_gb * 1e9) if memory_gb else measure_memory().available
-        sizes = MemoryPlan(bundle.model, bundle.manifest.size, cache, chunk_tokens)
-        self._plan = sizes.fitted(available, context, slots)
         self._prompts = PromptBuilder(bundle)
         self._guides = Guides(self._prompts.vocabulary, bundle.model)
         runner = self._open_runner(bundle, self._plan, threads or default_threads())
@@ -239,13 +238,6 @@ class Appliance:
 
     def _submit(self, task: Task) -> Stream:
         return Stream(self._scheduler, self._scheduler.submit(task), owner=self)
-
-
-def _check_device(device: str) -> None:
-    if device == "cuda":
-        raise GemkilnError("This version of gemkiln runs on the CPU only. Use the device cpu.")
-    if device not in ("auto", "cpu"):
-        raise GemkilnError(f"There is no device {device!r}. Use auto, cpu or cuda.")
 
 
 def _check_counts(least: int, **counts: object) -> None:

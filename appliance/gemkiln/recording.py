@@ -57,7 +57,7 @@ class Recorder(Appliance):
             images=images,
             image_tokens=read_options(options).image_tokens,
             prompt_ids=reply.prompt_ids,
-            encoded_routes=_joined(runner.encoded).routes,
+            encoded_routes=np.asarray(_joined(runner.encoded).routes),
             steps=steps,
             passes=passes,
             left_to_right=bool(rounds),
@@ -87,7 +87,8 @@ class _RecordingRunner(Runner):
     def run_backbone(self, segments: Sequence[Rows]) -> States:
         [segment] = segments
         states = super().run_backbone(segments)
-        (self.encoded if isinstance(segment, Chunk) else self.passes).append(states)
+        kept = States(np.asarray(states.hidden, np.float32), np.asarray(states.routes))
+        (self.encoded if isinstance(segment, Chunk) else self.passes).append(kept)
         return states
 
 

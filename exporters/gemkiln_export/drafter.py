@@ -6,7 +6,7 @@ from gemkiln.bundle.folder import open_bundle
 from gemkiln.bundle.integrity import mark_checked
 from gemkiln.bundle.manifest import (
     DRAFTER_FILES,
-    FORMAT_VERSION,
+    FORMAT_VERSIONS,
     MANIFEST_FILE,
     DrafterEntry,
     Manifest,
@@ -30,7 +30,9 @@ def add_drafter(
     with amending(folder) as work:
         bundle = open_bundle(folder, with_drafter=False)
         bare = bundle.manifest
-        plan = plan_drafter(drafter, bundle.model.text, bare.precision, bundle.embedding_element)
+        plan = plan_drafter(
+            drafter, bundle.model.text, bare.precision, bundle.embedding_element, bare.target
+        )
         require_space(folder, plan.size, "The drafter")
         write_files([plan], work, on_progress)
         manifest = with_drafter(bare, drafter, work)
@@ -46,7 +48,7 @@ def add_drafter(
 def with_drafter(manifest: Manifest, drafter: DrafterCheckpoint, written_in: Path) -> Manifest:
     return manifest.model_copy(
         update={
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSIONS[manifest.target],
             "drafter": DrafterEntry(architecture="gemma4_assistant", source=drafter.source),
             "files": manifest.files | checksums(written_in, DRAFTER_FILES),
         }

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gemkiln.bundle.integrity import mark_checked
-from gemkiln.bundle.manifest import Manifest, Precision
+from gemkiln.bundle.manifest import Manifest, Precision, Target
 from gemkiln_export.checkpoint.assistant import DrafterCheckpoint, check_fit
 from gemkiln_export.checkpoint.config import describe
 from gemkiln_export.checkpoint.folder import Checkpoint, read_checkpoint
@@ -28,12 +28,13 @@ def export(
     on_progress: OnProgress | None = None,
     template: Path | None = None,
     drafter: str | None = None,
+    target: Target = "cpu",
 ) -> Manifest:
     def require_room(settings: Path, download: int) -> None:
         model = describe(settings, {}, {})
         if assistant:
             check_fit(assistant.model, assistant.source.name, model.text)
-        size = bundle_size(model, precision)
+        size = bundle_size(model, precision, target)
         if same_disk(settings, destination):
             require_space(destination, size + download, "The download with its bundle")
         require_space(destination, size, "The bundle")
@@ -41,7 +42,7 @@ def export(
     require_vacant(destination)  # before a download, and again under the lock
     assistant = None if drafter is None else find_drafter(drafter)
     checkpoint = read_checkpoint(*locate(source, require_room), template=template)
-    return write_bundle(checkpoint, destination, precision, on_progress, assistant)
+    return write_bundle(checkpoint, destination, precision, on_progress, assistant, target)
 
 
 def write_bundle(
@@ -50,12 +51,15 @@ def write_bundle(
     precision: Precision,
     on_progress: OnProgress | None = None,
     drafter: DrafterCheckpoint | None = None,
+    target: Target = "cpu",
 ) -> Manifest:
     destination = destination.resolve()
-    plan = plan_bundle(checkpoint, precision)
+    plan = plan_bundle(checkpoint, precision, target)
     plans: list[Plan] = [plan]
     if drafter:
-        plans.append(plan_drafter(drafter, checkpoint.model.text, precision, plan.embedding))
+        plans.append(
+            plan_drafter(drafter, checkpoint.model.text, precision, plan.embedding, target)
+        )
     with staged(destination, sum(part.size for part in plans)) as folder:
         write_files(plans, folder, on_progress)
         manifest = plan.write_manifest(folder)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import Element
-from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision
+from gemkiln.bundle.manifest import FORMAT_VERSIONS, Checksum, Manifest, Precision, Target
 from gemkiln.bundle.model import Model, TextModel
 from gemkiln_export.checkpoint.assistant import DrafterCheckpoint, check_fit
 from gemkiln_export.checkpoint.folder import Checkpoint
@@ -24,7 +24,7 @@ from gemkiln_export.generated.checkpoint import generated_checkpoint
 from gemkiln_export.graphs.assistant import build_assistant
 from gemkiln_export.graphs.backbone import build_backbone
 from gemkiln_export.graphs.components import add_table, as_stored
-from gemkiln_export.graphs.head import build_head
+from gemkiln_export.graphs.head import build_cuda_head, build_cuda_next_token, build_head
 from gemkiln_export.graphs.vision import build_vision
 from gemkiln_export.weights.file import Region, WeightFile, fill
 from gemkiln_export.weights.packing import Format
@@ -52,62 +52,74 @@ class Plan:
 class BundlePlan(Plan):
     checkpoint: Checkpoint
     precision: Precision
+    target: Target
     embedding: Element
 
     def write_manifest(self, folder: Path) -> Manifest:
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=FORMAT_VERSIONS[self.target],
             exporter_version=version("gemkiln"),
             architecture=self.checkpoint.model.architecture,
             source=self.checkpoint.source,
-            target="cpu",
+            target=self.target,
             precision=self.precision,
-            files=checksums(folder, files.REQUIRED_FILES),
+            files=checksums(folder, files.REQUIRED_FILES[self.target]),
         )
         save_manifest(manifest, folder)
         return manifest
 
 
-def plan_bundle(checkpoint: Checkpoint, precision: Precision) -> BundlePlan:
+def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "cpu") -> BundlePlan:
     """Finds every fault in names and shapes, and the exact size, without reading a weight."""
     model, text = checkpoint.model, checkpoint.model.text
     inventory = Inventory(checkpoint.tensors, NAMES[model.architecture])
     shared, backbone, vision = weights = tuple(map(WeightFile, files.WEIGHT_FILES))
     table = inventory.take(inventory.names.embedding, text.vocabulary, text.width)
-    embedding = add_table(shared, table, as_stored(table) if precision == "full" else Format.BF16)
+    exact = precision == "full" and target == "cpu"
+    embedding = add_table(shared, table, as_stored(table) if exact else Format.BF16)
     documents = {
         files.MODEL_FILE: model.model_dump_json(indent=1).encode(),
         files.TOKENIZER_FILE: checkpoint.tokenizer,
         files.TEMPLATE_FILE: checkpoint.template.encode(),
-        files.BACKBONE_FILE: build_backbone(model, precision, inventory, backbone, embedding),
-        files.HEAD_FILE: build_head(text, precision, embedding),
-        files.VISION_FILE: build_vision(model, precision, inventory, vision),
+        files.BACKBONE_FILE: build_backbone(
+            model, precision, target, inventory, backbone, embedding
+        ),
+        files.VISION_FILE: build_vision(model, precision, target, inventory, vision),
     }
+    if target == "cpu":
+        documents[files.HEAD_FILE] = build_head(text, precision, embedding)
+    else:
+        documents[files.HEAD_FILE] = build_cuda_head(text)
+        documents[files.NEXT_TOKEN_FILE] = build_cuda_next_token(text)
     regions = _regions(inventory, *weights)
-    return BundlePlan(documents, regions, checkpoint, precision, Element(embedding.dtype))
+    return BundlePlan(documents, regions, checkpoint, precision, target, Element(embedding.dtype))
 
 
 def plan_drafter(
-    drafter: DrafterCheckpoint, target: TextModel, precision: Precision, embedding: Element
+    drafter: DrafterCheckpoint,
+    text: TextModel,
+    precision: Precision,
+    embedding: Element,
+    target: Target = "cpu",
 ) -> Plan:
-    """`embedding` is the type of the target's table, which the drafter's graph maps too."""
-    check_fit(drafter.model, drafter.source.name, target)
+    """`text` is the model to draft for, and `embedding` the type of its table, which is shared."""
+    check_fit(drafter.model, drafter.source.name, text)
     names = Names("model", "model", tied_head=drafter.model.tied_head)
     inventory, weights = Inventory(drafter.tensors, names), WeightFile(files.DRAFTER_WEIGHTS_FILE)
-    shape, dtype = (target.vocabulary, target.width), ir.DataType(embedding).numpy()
+    shape, dtype = (text.vocabulary, text.width), ir.DataType(embedding).numpy()
     table = WeightFile(files.EMBEDDING_FILE).add("target_embedding", dtype, shape, [], [])
     documents = {
         files.DRAFTER_MODEL_FILE: drafter.model.model_dump_json(indent=1).encode(),
         files.DRAFTER_GRAPH_FILE: build_assistant(
-            drafter.model, target, precision, inventory, weights, table
+            drafter.model, text, precision, target, inventory, weights, table
         ),
     }
     return Plan(documents, _regions(inventory, weights))
 
 
-def bundle_size(model: Model, precision: Precision) -> int:
+def bundle_size(model: Model, precision: Precision, target: Target = "cpu") -> int:
     """From the geometry alone, for a bf16 checkpoint, and without its tokenizer."""
-    return plan_bundle(generated_checkpoint(model), precision).size
+    return plan_bundle(generated_checkpoint(model), precision, target).size
 
 
 def write_files(plans: Sequence[Plan], folder: Path, on_progress: OnProgress | None) -> None:

@@ -161,7 +161,7 @@ def test_options_that_ask_for_nothing_are_accepted(appliance):
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({"device": "cuda"}, "CPU only"),
+        ({"device": "cuda"}, "No GPU can be used"),
         ({"device": "tpu"}, "no device 'tpu'"),
         ({"context": 0}, "context=0"),
         ({"slots": 0}, "slots=0"),

@@ -27,7 +27,7 @@ def system(monkeypatch, available):
 def test_little_free_but_much_available_starts_and_little_available_is_refused(
     bundles, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("gemkiln.appliance.measure_memory", lambda: measure_memory(tmp_path))
+    monkeypatch.setattr("gemkiln.runtime.devices.measure_memory", lambda: measure_memory(tmp_path))
     monkeypatch.setattr("gemkiln.bundle.manifest.Manifest.size", 17 * GB)
     system(monkeypatch, 100 * GIB)
     with Appliance(bundles()) as appliance:
@@ -36,7 +36,7 @@ def test_little_free_but_much_available_starts_and_little_available_is_refused(
     with monkeypatch.context() as patch:
         patch.setattr(mmap, "mmap", lambda *_, **__: pytest.fail("it allocated"))
         patch.setattr(
-            "gemkiln.runtime.runner.open_graph", lambda *_, **__: pytest.fail("it loaded")
+            "gemkiln.runtime.cpu_engine.open_graph", lambda *_, **__: pytest.fail("it loaded")
         )
         with pytest.raises(
             GemkilnError, match=r"needs 17\.\d GB.* 10\.7 GB of memory is available"
@@ -111,7 +111,7 @@ def test_only_global_layers_grow_with_the_context():
 @pytest.mark.parametrize("cache_bits", [None, 8])
 def test_the_plan_counts_the_cache_that_is_allocated(bundles, cache_bits):
     with Watched(bundles("ragged", "q4"), context=999, slots=3, cache_bits=cache_bits) as appliance:
-        allocated = sum(b.nbytes for buffers in appliance.runner._cache.values() for b in buffers)
+        allocated = sum(buffer.nbytes for buffer in appliance.runner._cache.buffers.values())
         assert allocated == appliance._plan.cache
 
 

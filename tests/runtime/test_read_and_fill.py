@@ -35,7 +35,7 @@ def test_read_gives_the_references_probabilities_from_one_step(
     bundles, checkpoints, geometry, images
 ):
     with Watched(bundles(geometry)) as appliance:
-        appliance.runner._head._session = None  # only the labels' rows may be computed
+        appliance.runner._head._graph = None  # only the labels' rows may be computed
         reading = appliance.read(prompt_of(100), QUESTIONS, images, image_tokens=70, seed=2)
     [canvas] = segments_of(appliance, CanvasPass)
     ids = np.concatenate([chunk.ids for chunk in segments_of(appliance, Chunk)]).tolist()

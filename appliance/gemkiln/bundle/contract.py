@@ -6,21 +6,27 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum
 
-from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.bundle.model import Assistant, Attention, LayerKind, Model, TextModel
 
 DOMAIN = "ai.gemkiln"
 OPSETS = {"": 23, DOMAIN: 1}
+# ONNX Runtime's own operators, of which CUDA graphs use the experts.
+STOCK_DOMAIN = "com.microsoft"
 IR_VERSION = 11
 PAGE_TOKENS = 64
 DRAW_BLOCK = 512
 NOISE_KEY = 0x9E3C6B5AD7F41A2B
+# The inputs that share a scale in QMoE, and the multiple of which its widths must be.
+EXPERT_BLOCK, EXPERT_TILE = 32, 64
+EXPERT_BITS: dict[Precision, int] = {"q4": 4, "q8": 8, "full": 16}
 
 
 class Element(IntEnum):
     """ONNX's own numbers and names for element types."""
 
     FLOAT = 1
+    UINT8 = 2
     INT8 = 3
     INT32 = 6
     UINT64 = 13
@@ -63,8 +69,35 @@ def updated(cache: str) -> str:
     return f"updated_{cache}"
 
 
-def cache_element(precision: Precision) -> Element:
-    return Element.FLOAT if precision == "full" else Element.BFLOAT16
+def activations(target: Target) -> Element:
+    return Element.FLOAT if target == "cpu" else Element.BFLOAT16
+
+
+def cache_element(precision: Precision, target: Target = "cpu") -> Element:
+    return activations(target) if precision == "full" else Element.BFLOAT16
+
+
+def expert_attributes(chosen: int, precision: Precision) -> dict[str, int | str]:
+    """Of MoE, or of QMoE on plainly packed weights. Gate and up alternate by row."""
+    common: dict[str, int | str] = {
+        "k": chosen,
+        "normalize_routing_weights": 1,
+        "activation_type": "geglu",
+        "swiglu_fusion": 1,
+    }
+    if precision == "full":
+        return common
+    bits = EXPERT_BITS[precision]
+    return common | {"expert_weight_bits": bits, "block_size": EXPERT_BLOCK, "weights_prepacked": 0}
+
+
+def table_port(text: TextModel, element: Element = Element.BFLOAT16) -> Port:
+    return Port("table", element, (text.vocabulary, text.width))
+
+
+def _shared_table(text: TextModel, target: Target) -> tuple[Port, ...]:
+    """CPU graphs all map one file. On a GPU they share a copy by taking it as an input."""
+    return (table_port(text),) if target == "cuda" else ()
 
 
 def cache_ports(index: int, layer: Attention, element: Element) -> tuple[Port, Port]:
@@ -82,7 +115,7 @@ def page_bytes(layer: Attention, element: Element) -> int:
     return sum(math.prod(map(int, port.shape[1:])) for port in ports) * ELEMENT_BYTES[element]
 
 
-def backbone(text: TextModel, cache: Element) -> Signature:
+def backbone(text: TextModel, cache: Element, target: Target = "cpu") -> Signature:
     per_row = ("token_ids", "row_kinds", "positions", "sequences", "writes")
     caches = [
         port for index, layer in enumerate(text.layers) for port in cache_ports(index, layer, cache)
@@ -90,37 +123,39 @@ def backbone(text: TextModel, cache: Element) -> Signature:
     return Signature(
         inputs=(
             *(Port(name, Element.INT32, ("rows",)) for name in per_row),
-            Port("vectors", Element.FLOAT, ("rows", text.width)),
+            Port("vectors", activations(target), ("rows", text.width)),
             *(Port(visible(kind), Element.INT32, ("rows", 4)) for kind in text.kinds),
             *(Port(page_table(kind), Element.INT32, ("tables", "slots")) for kind in text.kinds),
             *caches,
+            *_shared_table(text, target),
         ),
         outputs=(
-            Port("hidden", Element.FLOAT, ("rows", text.width)),
+            Port("hidden", activations(target), ("rows", text.width)),
             Port("routes", Element.INT32, (len(text.layers), "rows", text.experts_per_token)),
             *(Port(updated(port.name), port.element, port.shape) for port in caches),
         ),
     )
 
 
-def head(text: TextModel) -> Signature:
+def head(text: TextModel, target: Target = "cpu") -> Signature:
     chosen = ("chosen",)
     return Signature(
         inputs=(
-            Port("hidden", Element.FLOAT, ("rows", text.width)),
+            Port("hidden", activations(target), ("rows", text.width)),
             Port("chosen_rows", Element.INT32, chosen),
             Port("temperature", Element.FLOAT, chosen),
             Port("draw_temperature", Element.FLOAT, chosen),
             Port("top_k", Element.INT32, chosen),
             Port("top_p", Element.FLOAT, chosen),
             Port("counters", Element.UINT64, chosen),
-            Port("dropped_mass", Element.FLOAT, chosen),
+            *([Port("dropped_mass", Element.FLOAT, chosen)] if target == "cpu" else []),
+            *_shared_table(text, target),
         ),
         outputs=(
             Port("argmax", Element.INT32, chosen),
             Port("drawn", Element.INT32, chosen),
             Port("entropy", Element.FLOAT, chosen),
-            Port("soft_embedding", Element.FLOAT, ("chosen", text.width)),
+            Port("soft_embedding", activations(target), ("chosen", text.width)),
         ),
     )
 
@@ -146,11 +181,11 @@ def _drawn_ports(vocabulary: int) -> tuple[Port, Port]:
     )
 
 
-def next_token(text: TextModel, table: Element) -> Signature:
+def next_token(text: TextModel, table: Element, target: Target = "cpu") -> Signature:
     return Signature(
         inputs=(
-            Port("hidden", Element.FLOAT, ("rows", text.width)),
-            Port("table", table, (text.vocabulary, text.width)),
+            Port("hidden", activations(target), ("rows", text.width)),
+            table_port(text, table),
             *draw_ports(text.vocabulary),
         ),
         outputs=_drawn_ports(text.vocabulary),
@@ -162,29 +197,32 @@ def shared_cache(text: TextModel, kind: LayerKind, cache: Element) -> tuple[Port
     return cache_ports(index, text.layers[index], cache)
 
 
-def assistant(text: TextModel, drafter: Assistant, cache: Element) -> Signature:
+def assistant(
+    text: TextModel, drafter: Assistant, cache: Element, target: Target = "cpu"
+) -> Signature:
     kinds = drafter.kinds
     return Signature(
         inputs=(
             *(Port(name, Element.INT32, ("rows",)) for name in ("token_ids", "positions")),
-            Port("states", Element.FLOAT, ("rows", text.width)),
+            Port("states", activations(target), ("rows", text.width)),
             *(Port(visible(kind), Element.INT32, ("rows", 2)) for kind in kinds),
             *(Port(page_table(kind), Element.INT32, ("rows", "slots")) for kind in kinds),
             *(port for kind in kinds for port in shared_cache(text, kind, cache)),
             *draw_ports(text.vocabulary),
+            *_shared_table(text, target),
         ),
         outputs=(
             *_drawn_ports(text.vocabulary),
-            Port("next_states", Element.FLOAT, ("rows", text.width)),
+            Port("next_states", activations(target), ("rows", text.width)),
         ),
     )
 
 
-def vision(model: Model) -> Signature:
+def vision(model: Model, target: Target = "cpu") -> Signature:
     return Signature(
         inputs=(
             Port("pixels", Element.FLOAT, ("patches", 3 * model.vision.patch_size**2)),
             Port("patch_positions", Element.INT32, ("patches", 2)),
         ),
-        outputs=(Port("soft_tokens", Element.FLOAT, ("tokens", model.text.width)),),
+        outputs=(Port("soft_tokens", activations(target), ("tokens", model.text.width)),),
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.integrity import check_files
-from gemkiln.bundle.manifest import EMBEDDING_FILE, MODEL_FILE, Manifest, read_manifest
+from gemkiln.bundle.manifest import EMBEDDING_FILE, MODEL_FILE, Manifest, Target, read_manifest
 from gemkiln.bundle.model import Model
 from gemkiln.errors import BundleError
 from gemkiln.starter import starter_bundle
@@ -27,10 +27,14 @@ class Bundle:
 
 
 def open_bundle(
-    model: str | Path, *, trust_stamps: bool = True, with_drafter: bool = True
+    model: str | Path,
+    *,
+    trust_stamps: bool = True,
+    with_drafter: bool = True,
+    starter_target: Target = "cpu",
 ) -> Bundle:
     try:
-        folder = starter_bundle() if model == STARTER else find_model(model)
+        folder = starter_bundle(starter_target) if model == STARTER else find_model(model)
         manifest = read_manifest(folder)
         manifest = manifest if with_drafter else manifest.without_drafter()
         check_files(folder, manifest, trust_stamps=trust_stamps)

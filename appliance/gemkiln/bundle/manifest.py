@@ -9,7 +9,12 @@ from pydantic import StringConstraints, ValidationError
 from gemkiln.bundle.model import Architecture, Record
 from gemkiln.errors import BundleError
 
-FORMAT_VERSION = 2
+Precision = Literal["q4", "q8", "full"]
+Target = Literal["cpu", "cuda"]
+
+# A bundle gets the first version that can describe it, so that as many readers as possible open it.
+FORMAT_VERSIONS: dict[Target, int] = {"cpu": 2, "cuda": 3}
+FORMAT_VERSION = max(FORMAT_VERSIONS.values())
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.json"
@@ -18,20 +23,24 @@ TEMPLATE_FILE = "chat_template.jinja"
 BACKBONE_FILE = "backbone.onnx"
 HEAD_FILE = "head.onnx"
 VISION_FILE = "vision.onnx"
+NEXT_TOKEN_FILE = "next_token.onnx"
 EMBEDDING_FILE = "embedding.weights"
 WEIGHT_FILES = (EMBEDDING_FILE, "backbone.weights", "vision.weights")
-REQUIRED_FILES = (
+COMMON_FILES = (
     *(MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE),
     *(BACKBONE_FILE, HEAD_FILE, VISION_FILE),
     *WEIGHT_FILES,
 )
+REQUIRED_FILES: dict[Target, tuple[str, ...]] = {
+    "cpu": COMMON_FILES,
+    "cuda": (*COMMON_FILES, NEXT_TOKEN_FILE),
+}
 DRAFTER_FILES = DRAFTER_MODEL_FILE, DRAFTER_GRAPH_FILE, DRAFTER_WEIGHTS_FILE = (
     "drafter.json",
     "drafter.onnx",
     "drafter.weights",
 )
 
-Precision = Literal["q4", "q8", "full"]
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
 
@@ -55,7 +64,7 @@ class Manifest(Record):
     exporter_version: str
     architecture: Architecture
     source: Source
-    target: Literal["cpu"]
+    target: Target
     precision: Precision
     drafter: DrafterEntry | None = None
     files: dict[FileName, Checksum]
@@ -95,7 +104,7 @@ def read_manifest(folder: Path) -> Manifest:
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"])) or "content"
         raise damaged(folder, f"{MANIFEST_FILE} has no valid {field}") from None
-    for name in (*REQUIRED_FILES, *(DRAFTER_FILES if manifest.drafter else ())):
+    for name in (*REQUIRED_FILES[manifest.target], *(DRAFTER_FILES if manifest.drafter else ())):
         if name not in manifest.files:
             raise damaged(folder, f"{MANIFEST_FILE} does not list {name}")
     return manifest

@@ -14,12 +14,16 @@ import typer
 from filelock import FileLock, Timeout
 
 from gemkiln.appliance import Appliance
+from gemkiln.bundle.manifest import Target
 from gemkiln.cli.choice import DeviceOption, ModelArgument, ThreadsOption, choose_model
 from gemkiln.cli.console import JsonOption, progress_bar, say
 from gemkiln.cli.timing import time_decoding, time_prompt
 from gemkiln.errors import GemkilnError
 from gemkiln.home import home
 from gemkiln.options import MOST_DRAFTS, Mode
+from gemkiln.runtime.cuda.gpu import find_gpu
+from gemkiln.runtime.cuda.plan import CudaPlan
+from gemkiln.runtime.devices import target_for
 from gemkiln.runtime.sessions import default_threads, instruction_set
 
 PROMPTS = (
@@ -36,7 +40,7 @@ def bench(
         typer.Option(
             "--synthetic",
             help="Measure the full-size model at q4 with generated weights. "
-            "Takes minutes, and 17 GB of disk while it runs.",
+            "Takes minutes, and 17 to 20 GB of disk while it runs.",
         ),
     ] = False,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Roughly how long a prompt.")] = 512,
@@ -58,20 +62,28 @@ def bench(
     """Time the prefill, denoising, and left-to-right decoding with and without drafts."""
     if synthetic and model is not None:
         raise GemkilnError("--synthetic builds its own model. Give it or MODEL, not both.")
-    with _synthetic_bundle() if synthetic else nullcontext(choose_model(model)) as bundle:
+    with (
+        _synthetic_bundle(target_for(device))
+        if synthetic
+        else nullcontext(choose_model(model)) as bundle
+    ):
         started = time.perf_counter()
         with Appliance(bundle, device, threads=threads) as appliance:
             figures: dict[str, Any] = {
                 "model": appliance.name,
-                "kernels": instruction_set(),
+                "device": appliance.device,
+                **_hardware(appliance),
                 "threads": threads or default_threads(),
                 "load_seconds": round(time.perf_counter() - started, 2),
             }
+            say(appliance.device_reason, "dim")
             say("Measuring")
             first = mode or appliance.modes[0]
             figures |= time_prompt(appliance, first, prompt_tokens, steps)
             if first == "autoregressive" or (mode is None and (appliance.has_drafter or prompt)):
                 figures |= time_decoding(appliance, prompt or PROMPTS, tokens, draft_tokens)
+            if appliance.device == "cuda" and (memory := find_gpu().own_memory()):
+                figures["gpu_memory_in_use_gb"] = round((memory.total - memory.available) / 1e9, 2)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     figures["peak_memory_gb"] = round(peak * (1 if sys.platform == "darwin" else 1024) / 1e9, 2)
     if as_json:
@@ -81,8 +93,19 @@ def bench(
         print(f"{name.replace('_', ' '):<28}{value}")
 
 
+def _hardware(appliance: Appliance) -> dict[str, Any]:
+    if not isinstance(plan := appliance._plan, CudaPlan):
+        return {"kernels": instruction_set()}
+    return {
+        "gpu": find_gpu().describe(),
+        "kernels": ", ".join(plan.kernels) or "none",
+        "cuda_graphs": plan.cuda_graphs,
+        "planned_memory_gb": round(plan.total / 1e9, 2),
+    }
+
+
 @contextmanager
-def _synthetic_bundle() -> Iterator[Path]:
+def _synthetic_bundle(target: Target) -> Iterator[Path]:
     from gemkiln_export.export import write_bundle
     from gemkiln_export.generated.checkpoint import generated_checkpoint, generated_drafter
     from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
@@ -98,8 +121,8 @@ def _synthetic_bundle() -> Iterator[Path]:
     try:
         shutil.rmtree(folder, ignore_errors=True)
         with progress_bar("Generating weights", in_bytes=True) as update:
-            target, drafter = generated_checkpoint(FULL_SIZE), generated_drafter(FULL_SIZE_DRAFTER)
-            write_bundle(target, folder / "synthetic", "q4", update, drafter)
+            model, drafter = generated_checkpoint(FULL_SIZE), generated_drafter(FULL_SIZE_DRAFTER)
+            write_bundle(model, folder / "synthetic", "q4", update, drafter, target)
         yield folder / "synthetic"
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -10,6 +10,7 @@ from gemkiln.appliance import Appliance
 from gemkiln.bundle.folder import open_bundle
 from gemkiln.cli.console import say
 from gemkiln.http.client import RemoteAppliance
+from gemkiln.runtime.devices import usual_target
 from gemkiln.store import STARTER, default_model, find_model, remember
 
 ModelArgument = Annotated[
@@ -28,7 +29,7 @@ SlotsOption = Annotated[
     int | None, typer.Option(min=1, help="Requests that run at once. Default: up to 4, as fit.")
 ]
 CacheBitsOption = Annotated[
-    int | None, typer.Option(help="8 about halves a bf16 cache, for a little accuracy.")
+    int | None, typer.Option(help="8 about halves a bf16 cache on the CPU, for a little accuracy.")
 ]
 MemoryOption = Annotated[
     float | None, typer.Option(help="Memory to plan with. Default: what is available.")
@@ -46,13 +47,16 @@ def choose_model(model: str | None) -> str | Path:
 def open_model(model: str | None, device: str, **settings: Any) -> Appliance:
     """A model that was named, and loads, is the default from then on."""
     appliance = Appliance(choose_model(model), device, **settings)
+    if device == "auto":
+        say(appliance.device_reason, "dim")
     _remember(model)
     return appliance
 
 
 def served_model(model: str | None) -> RemoteAppliance | None:
     """The model in a server of this user's, if one has it loaded."""
-    served = RemoteAppliance.find(open_bundle(default_model() if model is None else model))
+    chosen = default_model() if model is None else model
+    served = RemoteAppliance.find(open_bundle(chosen, starter_target=usual_target()))
     if served:
         choose_model(model)  # for its notice
         say(f"Using the server on port {served.port}, which has this model loaded.", "dim")

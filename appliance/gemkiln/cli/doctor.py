@@ -9,14 +9,15 @@ from typing import Any, get_args
 
 from rich.filesize import decimal
 
-from gemkiln.bundle import contract
-from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.cli.console import JsonOption, print_table
 from gemkiln.errors import GemkilnError
 from gemkiln.home import home
 from gemkiln.runtime import sessions
+from gemkiln.runtime.cuda import selftest
+from gemkiln.runtime.cuda.gpu import Gpu, NoGpuError
+from gemkiln.runtime.devices import gpu_or_error, least_plan, room_for
 from gemkiln.runtime.machine import measure_memory
-from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.store import default_model
 
 # A shard of 5 GB, and as much again kept for later ones. `pull --dry-run` has the exact figure.
@@ -28,12 +29,20 @@ def doctor(as_json: JsonOption = False) -> None:
     from gemkiln_export.disk import free_space, is_writable
 
     memory, problems = measure_memory(), []
-    kernels: dict[str, Any] = {"instruction_set": None, "available": []}
+    kernels: dict[str, Any] = {"instruction_set": None, "available": [], "cuda": "unknown"}
+    gpu, faults = gpu_or_error(), {}
+    target: Target = "cuda" if isinstance(gpu, Gpu) else "cpu"
     try:
+        kernels["cuda"] = selftest.kernel_build()
         kernels["available"] = sessions.instruction_sets()
         kernels["instruction_set"] = sessions.instruction_set()
+        if isinstance(gpu, Gpu):
+            checks = [*selftest.built_kernels(), *map(selftest.experts_check, get_args(Precision))]
+            faults = selftest.self_test(gpu, checks, anew=True)
     except (GemkilnError, OSError) as error:
         problems.append(str(error))
+    if failed := [name for name, fault in faults.items() if fault]:
+        problems.append(f"The GPU failed the self-test of {', '.join(failed)}. Please report it.")
     if not is_writable(home()):
         problems.append(f"{home()} cannot be written. Set GEMKILN_HOME to a folder of your own.")
     disk = free_space(home())
@@ -41,15 +50,16 @@ def doctor(as_json: JsonOption = False) -> None:
         "gemkiln": version("gemkiln"),
         "onnxruntime": sessions.RUNTIME_VERSION,
         "python": platform.python_version(),
-        "device": "cpu",
+        "device": target,
         "architecture": platform.machine(),
         "threads": sessions.default_threads(),
         "gpus": _gpus(),
+        "cuda": _cuda(gpu, faults),
         "kernels": kernels,
         "memory": vars(memory),
         "disk": {"folder": str(home()), "free": disk},
         "default_model": str(default_model()),
-        "diffusiongemma": {p: _fit(p, memory.available, disk) for p in get_args(Precision)},
+        "diffusiongemma": {p: _fit(p, target, disk) for p in get_args(Precision)},
         "problems": problems,
     }
     if as_json:
@@ -70,13 +80,35 @@ def _gpus() -> list[str]:
         return []
 
 
-def _fit(precision: Precision, memory: int, disk: int) -> dict[str, Any]:
+def _cuda(gpu: Gpu | NoGpuError, faults: selftest.Faults) -> dict[str, Any]:
+    if isinstance(gpu, NoGpuError):
+        return {"gpu": None, "reason": gpu.reason, "remedy": gpu.remedy}
+    own = gpu.own_memory()
+    return {"gpu": gpu.describe(), "memory": own and vars(own), "self_test": faults}
+
+
+def _gpu_lines(report: dict[str, Any]) -> list[list[str]]:
+    cuda, built = report["cuda"], ["CUDA kernels", report["kernels"]["cuda"]]
+    if not cuda["gpu"]:
+        seen = f"{', '.join(report['gpus'])}, unused" if report["gpus"] else "none found"
+        return [["GPU", f"{seen}: {cuda['reason']}. {cuda['remedy']}."], built]
+    own = cuda["memory"]
+    room = own and f"{decimal(own['available'])} available of {decimal(own['total'])}"
+    results = [
+        [f"Self-test {name}", f"failed: {fault}" if fault else "passed"]
+        for name, fault in cuda["self_test"].items()
+    ]
+    return [["GPU", f"{cuda['gpu']}, {room or 'sharing the memory below'}"], built, *results]
+
+
+def _fit(precision: Precision, target: Target, disk: int) -> dict[str, Any]:
     from gemkiln_export.generated.geometry import FULL_SIZE
     from gemkiln_export.plan import bundle_size
 
-    size = bundle_size(FULL_SIZE, precision)
-    least = MemoryPlan(FULL_SIZE, size, contract.cache_element(precision))
-    plan, largest = least.within(memory), least.largest(memory)
+    size = bundle_size(FULL_SIZE, precision, target)
+    least, memory = room_for(least_plan(FULL_SIZE, size, precision, target))
+    available = memory.available if memory else 0
+    plan, largest = least.within(available), least.largest(available)
     return {
         "bundle_size": size,
         "disk_to_pull": size + PULL_ROOM,
@@ -92,12 +124,12 @@ def _fit(precision: Precision, memory: int, disk: int) -> dict[str, Any]:
 def _lines(report: dict[str, Any]) -> list[list[str]]:
     kernels, memory, disk = report["kernels"], report["memory"], report["disk"]
     versions = f"Python {report['python']}, ONNX Runtime {report['onnxruntime']}"
-    unused = f"{', '.join(report['gpus'])} (unused: this version runs on the CPU only)"
+    cpu = f"CPU, {report['architecture']}, {report['threads']} threads"
     runnable = ", ".join(kernels["available"])
     lines = [
         ["gemkiln", f"{report['gemkiln']} ({versions})"],
-        ["Device", f"CPU, {report['architecture']}, {report['threads']} threads"],
-        ["GPU", unused if report["gpus"] else "none found"],
+        ["Device", cpu if report["device"] == "cpu" else f"CUDA (and the {cpu})"],
+        *_gpu_lines(report),
         ["Kernels", f"{kernels['instruction_set'] or 'none'} (this processor runs {runnable})"],
         ["Memory", f"{decimal(memory['available'])} available of {decimal(memory['total'])}"],
         ["Disk", f"{decimal(disk['free'])} free for {disk['folder']}"],

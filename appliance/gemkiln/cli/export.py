@@ -4,18 +4,17 @@ import os
 import shlex
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
-from gemkiln.bundle.manifest import MANIFEST_FILE, Manifest, Precision
+from gemkiln.bundle.manifest import MANIFEST_FILE, Manifest, Precision, Target, read_manifest
 from gemkiln.cli.console import progress_bar, say
 from gemkiln.errors import BundleError, ExportError
 from gemkiln.home import user_path
 from gemkiln.store import STARTER, find_model
 
-Target = Literal["cpu", "cuda"]
 PrecisionOption = Annotated[
     Precision | None,
     typer.Option(help="q4 (the default): int4 experts. q8: int8. full: unquantised."),
@@ -39,19 +38,26 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The folder to create.")
     ] = None,
-    target: Annotated[Target, typer.Option(help="Where it will run.")] = "cpu",
+    target: Annotated[
+        Target | None, typer.Option(help="Where it will run: cpu (the default) or cuda.")
+    ] = None,
     precision: PrecisionOption = None,
     template: TemplateOption = None,
     drafter: DrafterOption = None,
 ) -> None:
     """Turn a DiffusionGemma or Gemma 4 checkpoint into a bundle, or add a drafter to a bundle."""
-    check_target(target)
     output = output and user_path(output)
     if drafter is not None and (bundle := _bundle_at(source, must_exist=output is None)):
-        if precision or template or (output and output.resolve() != bundle.resolve()):
+        other_target = target not in (None, read_manifest(bundle).target)
+        if (
+            precision
+            or template
+            or other_target
+            or (output and output.resolve() != bundle.resolve())
+        ):
             raise ExportError(
-                f"{source} is a bundle, and gets its drafter where it is, at its own precision. "
-                "Leave out -o, --precision and --template."
+                f"{source} is a bundle, and gets its drafter where it is, at its own precision "
+                "and for its own target. Leave out -o, --precision, --target and --template."
             )
         _add_drafter(bundle, drafter)
         return
@@ -66,7 +72,13 @@ def export(
 
     with progress_bar("Exporting", in_bytes=True) as update:
         manifest = exporter.export(
-            source, output, precision or "q4", update, template and user_path(template), drafter
+            source,
+            output,
+            precision or "q4",
+            update,
+            template and user_path(template),
+            drafter,
+            target or "cpu",
         )
     announce(output, manifest, f"gemkiln chat {shlex.quote(str(output))}")
 
@@ -90,12 +102,8 @@ def _add_drafter(bundle: Path, source: str) -> None:
     announce(bundle, manifest, f"gemkiln chat {shlex.quote(str(bundle))} --mode autoregressive")
 
 
-def check_target(target: Target | None) -> None:
-    if target == "cuda":
-        raise ExportError("This version of gemkiln exports for the CPU only. Use --target cpu.")
-
-
 def announce(folder: Path, manifest: Manifest, command: str) -> None:
     facts = f"{manifest.precision}, {decimal(manifest.size)}"
+    facts += ", for CUDA" if manifest.target == "cuda" else ""
     facts += ", with a drafter" if manifest.drafter else ""
     say(f"Wrote {folder} ({facts}). Try it: {command}")

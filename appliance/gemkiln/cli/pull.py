@@ -9,23 +9,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle, open_bundle
-from gemkiln.bundle.manifest import Manifest, Precision
+from gemkiln.bundle.manifest import Manifest, Precision, Target
 from gemkiln.bundle.model import Model
 from gemkiln.cli.console import progress_bar, say
 from gemkiln.cli.export import (
     DrafterOption,
     PrecisionOption,
-    Target,
     TemplateOption,
     announce,
-    check_target,
 )
 from gemkiln.errors import BundleError, ExportError
 from gemkiln.home import user_path
-from gemkiln.runtime.machine import measure_memory
-from gemkiln.runtime.memory import MemoryPlan
+from gemkiln.runtime.devices import NAMES, least_plan, room_for, usual_target
 from gemkiln.store import (
     STARTER,
     default_model,
@@ -65,7 +61,6 @@ def pull(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only state what it needs.")] = False,
 ) -> None:
     """Download a model, export it, and put it in the store. Run it again to resume."""
-    check_target(target)
     if source == STARTER:
         say(f"The starter comes with gemkiln. Try it: gemkiln chat {STARTER}")
         return
@@ -76,9 +71,9 @@ def pull(
     extra = _Drafter(drafter, usual=origin in PUBLISHED.values() and not no_drafter)
     try:
         if destination.exists():
-            stored = _check_same(destination, origin, precision, template)
+            stored = _check_same(destination, origin, precision, target, template)
             if extra.is_missing_from(stored.manifest):
-                extra.prepare(stored.model, stored.manifest.precision)
+                extra.prepare(stored.model, stored.manifest.precision, stored.manifest.target)
             if dry_run:
                 return
             manifest = None
@@ -88,6 +83,7 @@ def pull(
                 on_disk,
                 destination,
                 precision,
+                target or usual_target(),
                 template,
                 extra,
                 for_here=not (target or precision),
@@ -118,7 +114,7 @@ class _Drafter:
             return bool(self._origin)
         return not self._optional and manifest.drafter.source.name != self._origin[0]
 
-    def prepare(self, model: Model, precision: Precision) -> None:
+    def prepare(self, model: Model, precision: Precision, target: Target) -> None:
         if not self._origin:
             return
         from gemkiln_export.pull.drafter import DrafterPull
@@ -126,7 +122,7 @@ class _Drafter:
         name, on_disk = self._origin
         try:
             work = DrafterPull(name, on_disk=on_disk)
-            size = work.size_for(model.text, precision)
+            size = work.size_for(model.text, precision, target)
         except ExportError as error:
             reason = str(error).rstrip(".")
             if not self._optional:
@@ -156,6 +152,7 @@ def _pull_target(
     on_disk: bool,
     destination: Path,
     precision: Precision | None,
+    target: Target,
     template: Path | None,
     drafter: _Drafter,
     *,
@@ -168,18 +165,18 @@ def _pull_target(
 
     def approve(needs: "Needs") -> None:
         nonlocal fits
-        fits = _state(needs, origin, chosen, destination)
+        fits = _state(needs, origin, chosen, target, destination)
         if for_here and not (fits or dry_run):
             raise ExportError(
                 "This machine has too little memory to run it. To prepare it for another machine "
                 "all the same, add --precision q4."
             )
-        drafter.prepare(needs.model, chosen)
+        drafter.prepare(needs.model, chosen, target)
         if dry_run:
             raise typer.Exit
 
     with progress_bar("Pulling", in_bytes=True) as update:
-        work = Pull(destination, chosen, template and user_path(template), approve, update)
+        work = Pull(destination, chosen, template and user_path(template), approve, update, target)
         manifest = work.from_folder(origin) if on_disk else work.from_hub(origin)
     remember(destination if fits else earlier_default)
     return manifest
@@ -202,7 +199,11 @@ def _origin(source: str) -> tuple[str, bool]:
 
 
 def _check_same(
-    folder: Path, origin: str, precision: Precision | None, template: Path | None
+    folder: Path,
+    origin: str,
+    precision: Precision | None,
+    target: Target | None,
+    template: Path | None,
 ) -> Bundle:
     remedy = f"Remove it with `gemkiln rm {folder.name}`, or give this one another --name."
     try:
@@ -211,6 +212,8 @@ def _check_same(
         raise ExportError(f"{folder} is in the way, and is not a sound bundle. {remedy}") from error
     stored = bundle.manifest
     described = f"{folder.name} is already stored, from {stored.source.name} at {stored.precision}."
+    if target not in (None, stored.target):
+        raise ExportError(f"{described} It is for {NAMES[stored.target]}. {remedy}")
     if stored.source.name != origin or precision not in (None, stored.precision) or template:
         raise ExportError(f"{described} {remedy}")
     say(f"{described} Try it: gemkiln serve {shlex.quote(folder.name)}")
@@ -219,17 +222,19 @@ def _check_same(
     return bundle
 
 
-def _state(needs: "Needs", origin: str, precision: Precision, destination: Path) -> bool:
+def _state(
+    needs: "Needs", origin: str, precision: Precision, target: Target, destination: Path
+) -> bool:
     """Says what is needed, and returns whether this machine could run the result."""
     from gemkiln_export.disk import free_space
 
-    least = MemoryPlan(needs.model, needs.bundle, contract.cache_element(precision)).total
-    memory = measure_memory().total
-    say(f"{origin} becomes '{destination.name}', at {precision} for the CPU.")
+    plan, memory = room_for(least_plan(needs.model, needs.bundle, precision, target))
+    say(f"{origin} becomes '{destination.name}', at {precision} for {NAMES[target]}.")
     say(f"  Download  {decimal(needs.download) if needs.download else 'nothing'}")
     say(
         f"  Disk      up to {decimal(needs.disk)} more while working, of "
         f"{decimal(free_space(destination))} free; the bundle takes {decimal(needs.bundle)}"
     )
-    say(f"  Memory    {decimal(least)} or more to run it, of {decimal(memory)} here")
-    return least <= memory
+    here = f"of {decimal(memory.total)} here" if memory else "and no GPU can be used here"
+    say(f"  Memory    {decimal(plan.total)} or more to run it, {here}")
+    return memory is not None and plan.total <= memory.total

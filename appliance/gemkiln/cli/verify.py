@@ -35,9 +35,7 @@ def verify(
     seed: int = 0,
     own_routes: Annotated[
         bool,
-        typer.Option(
-            "--own-routes", help="At q4 and q8, let the replays choose their own experts. Noisier."
-        ),
+        typer.Option("--own-routes", help="Let the replays choose their own experts. Noisier."),
     ] = False,
     template: Annotated[Path | None, typer.Option(help="The one named at export, if any.")] = None,
     as_json: JsonOption = False,
@@ -102,30 +100,38 @@ def _matching_checkpoint(bundle: Bundle, source: str, template: Path | None) -> 
 
 
 def _compare(bundle: Bundle, checkpoint: Path, run: Recording, own_routes: bool) -> dict[str, Any]:
+    import torch
+
     from gemkiln_export.reference import verdict
     from gemkiln_export.reference.replay import recorded_outputs, replay
-    from gemkiln_export.reference.rounding import plainly_rounded
+    from gemkiln_export.reference.rounding import experts_rounded, plainly_rounded
     from gemkiln_export.reference.streamed import streamed_model
 
-    precision = bundle.manifest.precision
-    follow = precision != "full" and not own_routes
+    precision, target = bundle.manifest.precision, bundle.manifest.target
+    exact = precision == "full" and target == "cpu"
+    follow = not (exact or own_routes)
     with progress_bar("Replaying in fp32") as update, streamed_model(checkpoint) as model:
         reference = replay(model, run, update, follow_routes=follow)
     ours = verdict.distance(recorded_outputs(run), reference)
     errors = {"gemkiln": ours.summary()}
-    if precision == "full":
+    if exact:
         faults = verdict.faults_at_full(ours)
     else:
-        rounded = streamed_model(checkpoint, partial(plainly_rounded, precision))
+        rounded = (
+            streamed_model(checkpoint, partial(experts_rounded, precision), torch.bfloat16)
+            if target == "cuda"
+            else streamed_model(checkpoint, partial(plainly_rounded, precision))
+        )
         with progress_bar("Replaying with plainly rounded weights") as update, rounded as model:
             yardstick = verdict.distance(
                 replay(model, run, update, follow_routes=follow), reference
             )
         errors["plain_rounding"] = yardstick.summary()
-        faults = verdict.faults_when_quantised(ours, yardstick, precision)
+        faults = verdict.faults_when_quantised(ours, yardstick, precision, target)
     length = {"canvases": run.steps[-1].canvas_index + 1, "steps": len(run.steps)}
     return {
         "precision": precision,
+        "target": target,
         "prompt_tokens": len(run.prompt_ids),
         **({"tokens": len(run.steps[0].canvas)} if run.left_to_right else length),
         "routes_followed": "all" if follow else f"{reference.ties_followed} ties",

@@ -12,6 +12,7 @@ from gemkiln.events import CanvasStats, Step
 from gemkiln.options import Options
 from gemkiln.prompt.gaps import GAP
 from gemkiln.runtime import noise
+from gemkiln.runtime.engine import Tensor
 from gemkiln.runtime.pages import PageTable
 from gemkiln.runtime.segments import CanvasPass, Samples, Sampling
 
@@ -62,7 +63,7 @@ class Canvas:
         self._positions = range(start, start + len(self._given))
         self._step = 1
         self._ids = self._in_gaps(self._given, self._noise())
-        self._soft_embedding: NDArray[np.float32] | None = None
+        self._soft_embedding: Tensor | None = None
         self._unchanged_steps = 0
         self.draft: list[int] = []
         self.outcome: CanvasStats | None = None
@@ -110,8 +111,7 @@ class Canvas:
             self.outcome = CanvasStats(steps=self._step, entropy=entropy, settled=settled)
         self._step += 1
         self._ids = self._in_gaps(self._given, np.where(accepted, samples.drawn, self._noise()))
-        silence = np.zeros((length, samples.soft_embedding.shape[1]), np.float32)
-        self._soft_embedding = self._in_gaps(silence, samples.soft_embedding)
+        self._soft_embedding = samples.soft_embedding
         return step
 
     def _in_gaps(self, pinned: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:

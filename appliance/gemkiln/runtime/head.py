@@ -1,41 +1,44 @@
 """From the final states of a canvas's chosen rows to its samples, or to its labels' logits."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import EMBEDDING_FILE, HEAD_FILE
+from gemkiln.runtime.engine import DTYPES, Engine, Tensor, Tensors
 from gemkiln.runtime.segments import Labels, Samples, Sampling
-from gemkiln.runtime.sessions import open_graph
 
 # The probability that a quantised model's soft embedding may leave out. The reference's own
 # rounding of a probability near 1 to bf16 is twice this.
 DROPPED_MASS = 2.0**-10
 
 
+def mapped_table(bundle: Bundle) -> NDArray[Any]:
+    text, dtype = bundle.model.text, DTYPES[bundle.embedding_element]
+    return np.memmap(
+        bundle.folder / EMBEDDING_FILE, dtype, "r", shape=(text.vocabulary, text.width)
+    )
+
+
 class Head:
-    def __init__(self, bundle: Bundle, threads: int, run_options: Any) -> None:
+    def __init__(self, bundle: Bundle, engine: Engine, shared: Tensors, most_rows: int) -> None:
+        """It samples `most_rows` at a time."""
         text = bundle.model.text
         self._soft_cap = text.soft_cap
         self._dropped_mass = 0.0 if bundle.manifest.precision == "full" else DROPPED_MASS
-        self._session = open_graph(bundle.folder / HEAD_FILE, contract.head(text), threads)
-        self._run_options = run_options
-        self.table = np.memmap(
-            bundle.folder / EMBEDDING_FILE,
-            np.float32
-            if bundle.embedding_element == contract.Element.FLOAT
-            else ml_dtypes.bfloat16,
-            "r",
-            shape=(text.vocabulary, text.width),
+        self._engine, self._most_rows = engine, most_rows
+        self._graph = engine.open(
+            bundle.folder / HEAD_FILE, contract.head(text, engine.target), shared
         )
+        self._table = mapped_table(bundle)
 
     def sample(
-        self, hidden: NDArray[np.float32], canvases: Sequence[tuple[NDArray[Any], Sampling]]
+        self, hidden: Tensor, canvases: Sequence[tuple[NDArray[Any], Sampling]]
     ) -> list[Samples]:
         """Each canvas is the rows of `hidden` to sample, and how."""
         if not canvases:
@@ -48,7 +51,6 @@ class Head:
 
         dropped = [self._dropped_mass if s.wants_soft_embedding else 1.0 for s in settings]
         feeds = {
-            "hidden": hidden,
             "chosen_rows": np.concatenate(rows).astype(np.int32),
             "temperature": per_row([s.temperature for s in settings]),
             "draw_temperature": per_row([s.draw_temperature for s in settings]),
@@ -57,17 +59,20 @@ class Head:
             "counters": np.concatenate([s.counters for s in settings]),
             "dropped_mass": per_row(dropped),
         }
-        edges = np.cumsum(counts)[:-1]
-        outputs = self._session.run(None, feeds, self._run_options)
-        return [
-            Samples(*fields) for fields in zip(*(np.split(o, edges) for o in outputs), strict=True)
-        ]
+        pieces = []
+        for first in range(0, sum(counts), self._most_rows):
+            piece = {name: feed[first : first + self._most_rows] for name, feed in feeds.items()}
+            pieces.append(self._graph.run({"hidden": hidden, **piece}))
+        *small, soft = map(self._engine.joined, zip(*pieces, strict=True))
+        argmax, drawn, entropy = map(np.asarray, small)
+        spans = map(slice, accumulate([0, *counts]), accumulate(counts))
+        return [Samples(argmax[own], drawn[own], entropy[own], soft[own]) for own in spans]
 
-    def label_logits(self, states: NDArray[np.float32], labels: Labels) -> NDArray[np.float64]:
+    def label_logits(self, states: Tensor, labels: Labels) -> NDArray[np.float64]:
         """[state, label], from those rows of the table alone."""
-        rows = self.table[labels.ids].astype(np.float64)
-        logits: NDArray[np.float64] = np.einsum("sw,lw->sl", states.astype(np.float64), rows)
+        rows = self._table[labels.ids].astype(np.float64)
+        logits: NDArray[np.float64] = np.einsum("sw,lw->sl", np.asarray(states, np.float64), rows)
         return np.tanh(logits / self._soft_cap) * self._soft_cap if self._soft_cap else logits
 
     def close(self) -> None:
-        del self._session, self.table
+        del self._table

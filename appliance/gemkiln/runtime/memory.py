@@ -1,5 +1,6 @@
 """What a model will take at its fullest, worked out before anything is allocated."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -36,11 +37,30 @@ class MemoryPlan:
     chunk_tokens: int = DEFAULT_CHUNK_TOKENS
     context: int = LEAST_CONTEXT
     slots: int = 1
+    # What it is held against, as an error names it.
+    pool: str = "memory"
 
     @property
     def pages(self) -> dict[LayerKind, int]:
         longest_chunk = max(self.chunk_tokens, *IMAGE_BUDGETS)
         return pages_needed(self.model.text, self.context, longest_chunk, self.slots)
+
+    @property
+    def canvas_rows(self) -> int:
+        return self.slots * self.model.denoising.canvas_length if self.model.denoising else 0
+
+    @property
+    def round_rows(self) -> int:
+        return self.slots * (MOST_DRAFTS + 1)
+
+    @property
+    def batch_rows(self) -> int:
+        return max(self.canvas_rows, self.round_rows) + self.chunk_tokens + max(IMAGE_BUDGETS)
+
+    @property
+    def sampled_rows(self) -> int:
+        """The most that one run of the head takes. The CPU's sampler bounds its own memory."""
+        return sys.maxsize
 
     @property
     def cache(self) -> int:
@@ -57,13 +77,10 @@ class MemoryPlan:
         The factors are fitted to measurements; benchmarks/long_context.py checks them.
         """
         text, vision, picture = self.model.text, self.model.vision, max(IMAGE_BUDGETS)
-        denoising, rounds = self.model.denoising, self.slots * (MOST_DRAFTS + 1)
-        canvases = self.slots * denoising.canvas_length if denoising else 0
+        canvases, rounds = self.canvas_rows, self.round_rows
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
         inner = text.mlp_width + text.experts_per_token * text.expert_width
-        backbone = (max(canvases, rounds) + self.chunk_tokens + picture) * (
-            4 * text.width + 2 * heads + inner
-        )
+        backbone = self.batch_rows * (4 * text.width + 2 * heads + inner)
         per_sampled_row = text.vocabulary + SOFT_EMBEDDING_SEGMENTS * text.width
         head = min(canvases, SAMPLED_ROWS) * per_sampled_row + 3 * canvases * text.width
         head += rounds * text.vocabulary
@@ -110,7 +127,7 @@ class MemoryPlan:
             else "No context fits: close other programs, or use a bundle of lower precision."
         )
         raise GemkilnError(
-            f"This model needs {least.describe()}, and {decimal(available)} of memory is "
+            f"This model needs {least.describe()}, and {decimal(available)} of {self.pool} is "
             f"available. {remedy}"
         )
 

@@ -1,7 +1,6 @@
 """From final states to the tokens that follow them, in left-to-right decoding."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.model import TextModel
+from gemkiln.bundle.manifest import NEXT_TOKEN_FILE
 from gemkiln.runtime import noise
+from gemkiln.runtime.engine import Engine, Graph, Tensor, Tensors, host_rows
 from gemkiln.runtime.segments import Drawing
-from gemkiln.runtime.sessions import Session, create_session, mapped_input
+from gemkiln.runtime.sessions import small_graph
 
 # Denoising counts its steps from 1, which leaves this noise to left-to-right draws.
 NOISE_STEP = 0
@@ -37,58 +37,43 @@ def draw_feeds(draws: Draws, vocabulary: int) -> dict[str, NDArray[Any]]:
 
 
 class NextTokenHead:
-    """It is given the table as mapped at load, since the bundle's files may have changed by now."""
+    """It is given the table as it was at load, since the bundle's files may have changed by now."""
 
-    def __init__(self, bundle: Bundle, table: NDArray[Any], threads: int, run_options: Any) -> None:
-        self._text, self._element = bundle.model.text, bundle.embedding_element
-        self._table = mapped_input(table, self._element)
-        self._threads = threads
-        self._run_options = run_options
+    def __init__(self, bundle: Bundle, engine: Engine, shared: Tensors) -> None:
+        self._text, self._engine, self._shared = bundle.model.text, engine, shared
+        self._signature = contract.next_token(self._text, bundle.embedding_element, engine.target)
+        self._graph: Graph | None = None
+        if NEXT_TOKEN_FILE in bundle.manifest.files:
+            self._graph = engine.open(bundle.folder / NEXT_TOKEN_FILE, self._signature, shared)
 
     def draw(
-        self, hidden: NDArray[np.float32], draws: Draws, allowed: NDArray[np.int32] | None = None
-    ) -> tuple[list[int], NDArray[Any]]:
-        """The token after each state, and the soft-capped logits that it was drawn from."""
-        feeds = {"hidden": hidden, "table": self._table, **draw_feeds(draws, self._text.vocabulary)}
+        self, states: Sequence[Tensor], draws: Draws, allowed: NDArray[np.int32] | None = None
+    ) -> tuple[list[int], Tensor]:
+        """The token after each row of the states, and the soft-capped logits it was drawn from."""
+        feeds = {"hidden": self._engine.joined(states), **draw_feeds(draws, self._text.vocabulary)}
         if allowed is not None:
             feeds["allowed"] = allowed
-        drawn, logits = self._session.run(None, feeds, self._run_options)
-        return drawn.tolist(), logits
+        self._graph = self._graph or self._made_graph()
+        drawn, logits = self._graph.run(feeds)
+        return np.asarray(drawn).tolist(), logits
 
-    def logits(self, hidden: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
+    def logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
         """Of each state in turn. They are computed a few rows at a time, as they are asked for."""
         for first in range(0, len(hidden), ROWS_AT_ONCE):
             rows = hidden[first : first + ROWS_AT_ONCE]
-            yield from self.draw(rows, [(GREEDY, range(len(rows)))])[1]
+            yield from host_rows(self.draw([rows], [(GREEDY, range(len(rows)))])[1])
 
     def close(self) -> None:
-        vars(self).pop("_session", None)
-        del self._table
+        del self._shared
 
-    @cached_property
-    def _session(self) -> Session:
-        return create_session(_graph(self._text, self._element), threads=self._threads)
+    def _made_graph(self) -> Graph:
+        """The CPU's is not exported, so that a bundle of any format version has this mode."""
+        from onnx.helper import make_node  # slow, and a server may only ever denoise
 
-
-def _graph(text: TextModel, table: contract.Element) -> bytes:
-    """Made here and not at export, so that a bundle of any format version has this mode."""
-    from onnx import helper  # slow, and a server may only ever denoise
-
-    domain, signature = contract.DOMAIN, contract.next_token(text, table)
-    settings = [port.name for port in contract.draw_ports(text.vocabulary)]
-    nodes = [
-        helper.make_node(
-            "Logits", ["hidden", "table"], ["logits"], domain=domain, soft_cap=float(text.soft_cap)
-        ),
-        helper.make_node("Draw", ["logits", *settings], ["drawn"], domain=domain),
-    ]
-    inputs, outputs = (
-        [helper.make_tensor_value_info(port.name, port.element, port.shape) for port in ports]
-        for ports in (signature.inputs, signature.outputs)
-    )
-    model = helper.make_model(
-        helper.make_graph(nodes, "next_token", inputs, outputs),
-        ir_version=contract.IR_VERSION,
-        opset_imports=[helper.make_opsetid(*opset) for opset in contract.OPSETS.items()],
-    )
-    return bytes(model.SerializeToString())
+        domain, cap = contract.DOMAIN, float(self._text.soft_cap)
+        settings = [port.name for port in contract.draw_ports(self._text.vocabulary)]
+        nodes = [
+            make_node("Logits", ["hidden", "table"], ["logits"], domain=domain, soft_cap=cap),
+            make_node("Draw", ["logits", *settings], ["drawn"], domain=domain),
+        ]
+        return self._engine.open(small_graph(nodes, self._signature), self._signature, self._shared)

@@ -2,23 +2,20 @@
 
 from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
-
 from gemkiln.prompt.image_grid import Picture
+from gemkiln.runtime.engine import Engine, Tensor
 from gemkiln.runtime.memory import REMEMBERED_IMAGE_TOKENS
-
-SoftTokens = NDArray[np.float32]
 
 
 class PictureCache:
-    def __init__(self) -> None:
-        self._by_age: dict[int, SoftTokens] = {}
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._by_age: dict[int, Tensor] = {}
 
-    def soft_tokens(self, picture: Picture, compute: Callable[[Picture], SoftTokens]) -> SoftTokens:
+    def soft_tokens(self, picture: Picture, compute: Callable[[Picture], Tensor]) -> Tensor:
         found = self._by_age.pop(picture.fingerprint, None)
         tokens = compute(picture) if found is None else found
-        if np.isfinite(tokens).all():  # a fault must not outlive its request
+        if self._engine.finite(tokens).all():  # a fault must not outlive its request
             self._by_age[picture.fingerprint] = tokens
         while sum(map(len, self._by_age.values())) > REMEMBERED_IMAGE_TOKENS:
             del self._by_age[next(iter(self._by_age))]

@@ -8,15 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.contract import Element
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import BACKBONE_FILE, VISION_FILE
 from gemkiln.bundle.model import LayerKind
+from gemkiln.options import MOST_DRAFTS
 from gemkiln.prompt.image_grid import Picture
-from gemkiln.runtime.cache import Cache, in_place
+from gemkiln.runtime.cache import Cache
+from gemkiln.runtime.cpu_engine import CpuEngine
+from gemkiln.runtime.cuda.engine import CudaEngine
+from gemkiln.runtime.cuda.plan import CudaPlan
 from gemkiln.runtime.drafting import open_drafter
 from gemkiln.runtime.drafting.speculation import Speculation
-from gemkiln.runtime.head import Head
+from gemkiln.runtime.engine import Engine, Tensor
+from gemkiln.runtime.head import Head, mapped_table
 from gemkiln.runtime.memory import MemoryPlan
 from gemkiln.runtime.next_token import NextTokenHead
 from gemkiln.runtime.pictures import PictureCache
@@ -32,42 +36,54 @@ from gemkiln.runtime.segments import (
     Segment,
     States,
 )
-from gemkiln.runtime.sessions import open_graph, run_options
 
 
 class Runner:
     def __init__(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> None:
-        self._model = model = bundle.model
-        self._run_options = run_options()
-        signature = contract.backbone(model.text, plan.cache_element)
-        retyped = plan.cache_element != contract.cache_element(bundle.manifest.precision)
-        self._backbone = open_graph(
-            bundle.folder / BACKBONE_FILE, signature, threads, retyped=retyped
+        self._model = bundle.model
+        self._engine = engine = _engine_for(plan, threads)
+        self._pictures = PictureCache(engine)
+        try:
+            self._load(bundle, plan)
+        except BaseException:
+            engine.close()
+            raise
+
+    def _load(self, bundle: Bundle, plan: MemoryPlan) -> None:
+        engine, model, element = self._engine, bundle.model, plan.cache_element
+        self._cache = Cache(plan, engine)
+        shared = {**self._cache.buffers, "table": engine.kept(mapped_table(bundle))}
+        self._backbone = engine.open(
+            bundle.folder / BACKBONE_FILE,
+            contract.backbone(model.text, element, engine.target),
+            shared,
+            retyped=element != contract.cache_element(bundle.manifest.precision, engine.target),
         )
-        self._head = Head(bundle, threads, self._run_options)
-        self._vision = open_graph(bundle.folder / VISION_FILE, contract.vision(model), threads)
-        self._pictures = PictureCache()
-        self._binding = self._backbone.io_binding()
-        self._cache = Cache(plan)
-        for port in self._cache.ports:
-            self._binding.bind_input(port.name, *self._cache.binding(port))
-            self._binding.bind_output(contract.updated(port.name), *self._cache.binding(port))
-        self.next_token = NextTokenHead(bundle, self._head.table, threads, self._run_options)
+        self._head = Head(bundle, engine, shared, plan.sampled_rows)
+        self._vision = engine.open(
+            bundle.folder / VISION_FILE, contract.vision(model, engine.target)
+        )
+        self.next_token = NextTokenHead(bundle, engine, shared)
         self.speculation = Speculation(
-            self.next_token, open_drafter(bundle, self._cache, threads, self._run_options)
+            self.next_token, open_drafter(bundle, engine, shared, element)
         )
+        engine.warm_up()
 
     def run(self, segments: Sequence[Segment]) -> list[Outcome]:
         """Runs all segments as one batch, and returns the outcome of each."""
         batch = self.speculation.draft(segments)
         hidden = self.run_backbone(batch).hidden
         firsts = first_rows(batch)
-        states = np.split(hidden, firsts[1:])
+        spans = list(map(slice, firsts, [*firsts[1:], None]))
+        states = [hidden[span] for span in spans]
+        # A canvas's faults show in its samples.
+        encodes = any(isinstance(rows, Chunk) for rows in batch)
+        finite = np.split(self._engine.finite(hidden), firsts[1:]) if encodes else []
         outcomes: dict[int, Outcome] = {}
         sampled: dict[int, tuple[NDArray[Any], Sampling]] = {}
         for index, (segment, own) in enumerate(zip(segments, states, strict=True)):
             if isinstance(segment, Chunk):
-                outcomes[index] = bool(np.isfinite(own).all())
+                outcomes[index] = bool(finite[index].all())
             elif isinstance(segment, Round):
                 continue
             elif isinstance(segment.wanted, Labels):
@@ -78,47 +94,43 @@ class Runner:
             sampled, self._head.sample(hidden, [*sampled.values()]), strict=True
         ):
             outcomes[index] = replace(samples, logits=self.next_token.logits(states[index]))
-        outcomes.update(self.speculation.check(segments, batch, states))
+        outcomes.update(self.speculation.check(segments, batch, states, finite))
         return [outcomes[index] for index in range(len(segments))]
 
     def run_backbone(self, segments: Sequence[Rows]) -> States:
-        text = self._model.text
-        vectors = self._vectors(segments)
-        feeds = {**pack_rows(segments, text), "vectors": vectors}
-        for name, array in feeds.items():
-            self._binding.bind_cpu_input(name, array)
-        hidden = np.empty_like(vectors)
-        self._binding.bind_output("hidden", *in_place(hidden, Element.FLOAT))
-        routes = np.empty((len(text.layers), len(vectors), text.experts_per_token), np.int32)
-        self._binding.bind_output("routes", *in_place(routes, Element.INT32))
-        self._backbone.run_with_iobinding(self._binding, self._run_options)
-        return States(hidden, routes)
+        feeds = {**pack_rows(segments, self._model.text), "vectors": self._vectors(segments)}
+        # Canvases alone, or rounds alone.
+        recurring = all(isinstance(s, CanvasPass) for s in segments) or all(
+            isinstance(s, Chunk) and len(s.ids) <= 1 + MOST_DRAFTS for s in segments
+        )
+        return States(*self._backbone.run(feeds, recurring=recurring))
 
-    def run_vision(self, picture: Picture) -> NDArray[np.float32]:
+    def run_vision(self, picture: Picture) -> Tensor:
         pixels, positions = picture.patches(self._model.vision)
         feeds = {"pixels": pixels, "patch_positions": positions}
-        # A copy, since the session's own buffer would pin the memory around it.
-        return np.array(self._vision.run(None, feeds, self._run_options)[0])
+        return self._vision.run(feeds, tokens=picture.grid.tokens)[0]
 
     def copy_page(self, kind: LayerKind, source: int, target: int) -> None:
         self._cache.copy_page(kind, source, target)
 
     def interrupt(self) -> None:
         """From any thread: runs fail at their next operator, until `resume`."""
-        self._run_options.terminate = True
+        self._engine.run_options.terminate = True
 
     def resume(self) -> None:
-        self._run_options.terminate = False
+        self._engine.run_options.terminate = False
 
     def close(self) -> None:
         """Frees the model now, even if an error's traceback still refers to this runner."""
         self._head.close()
         self.next_token.close()
         self.speculation.close()
-        del self._binding, self._backbone, self._vision, self._pictures, self._cache
+        self._engine.close()
+        del self._pictures, self._cache
 
-    def _vectors(self, segments: Sequence[Rows]) -> NDArray[np.float32]:
-        vectors = np.zeros((sum(len(s.ids) for s in segments), self._model.text.width), np.float32)
+    def _vectors(self, segments: Sequence[Rows]) -> Tensor:
+        shape = (sum(len(s.ids) for s in segments), self._model.text.width)
+        vectors = self._engine.zeros(shape, contract.activations(self._engine.target))
         for segment, first in zip(segments, first_rows(segments), strict=True):
             own = vectors[first : first + len(segment.ids)]
             if not isinstance(segment, CanvasPass):
@@ -126,5 +138,11 @@ class Runner:
                     rows = slice(span.start - segment.start, span.end - segment.start)
                     own[rows] = self._pictures.soft_tokens(span.picture, self.run_vision)
             elif segment.soft_embedding is not None:
-                own[:] = segment.soft_embedding
+                own[segment.chosen] = segment.soft_embedding
         return vectors
+
+
+def _engine_for(plan: MemoryPlan, threads: int) -> Engine:
+    if isinstance(plan, CudaPlan):
+        return CudaEngine(plan.kernels, plan.replayed, plan.warm_ups)
+    return CpuEngine(threads)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.prompt.prompt import ImageSpan
+from gemkiln.runtime.engine import Tensor
 from gemkiln.runtime.pages import PageTable
 
 
@@ -39,12 +40,15 @@ class Labels:
 
 @dataclass(frozen=True)
 class CanvasPass:
-    """One denoising pass, which reads the cache and writes nothing. The head runs on `chosen`."""
+    """One denoising pass, which reads the cache and writes nothing.
+
+    The head runs on the `chosen` rows, and the soft embedding is theirs.
+    """
 
     table: PageTable
     start: int
     ids: NDArray[np.int32]
-    soft_embedding: NDArray[np.float32] | None
+    soft_embedding: Tensor | None
     chosen: NDArray[np.intp]
     wanted: Sampling | Labels
 
@@ -80,8 +84,8 @@ class Round:
 class States:
     """The backbone's final states, and the experts chosen as [layer, row, choice]."""
 
-    hidden: NDArray[np.float32]
-    routes: NDArray[np.int32]
+    hidden: Tensor
+    routes: Tensor
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class Samples:
     argmax: NDArray[np.int32]
     drawn: NDArray[np.int32]
     entropy: NDArray[np.float32]
-    soft_embedding: NDArray[np.float32]
+    soft_embedding: Tensor
     # Row by row, and not computed unless they are read.
     logits: Iterable[NDArray[np.float32]] = ()
 

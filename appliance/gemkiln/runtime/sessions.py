@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import resources
 from itertools import count, takewhile
@@ -14,12 +15,11 @@ import psutil
 # Official builds report usage over the network unless this is set before they start.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import onnxruntime
+import onnxruntime as onnxruntime  # others take it from here, with that set
 
-from gemkiln.bundle.contract import Element, Port, Signature
+from gemkiln.bundle.contract import IR_VERSION, OPSETS, STOCK_DOMAIN, Port, Signature
 from gemkiln.bundle.manifest import damaged
 from gemkiln.errors import GemkilnError
-from gemkiln.runtime.huge_pages import prefer_huge_pages
 
 # For a program that imported ONNX Runtime before gemkiln.
 onnxruntime.disable_telemetry_events()
@@ -41,7 +41,11 @@ def library_path() -> str:
 @cache
 def instruction_sets() -> tuple[str, ...]:
     """The kernels that this processor can run, fastest first."""
-    name_at = ctypes.CDLL(library_path()).gemkiln_instruction_set
+    return listed_by_library("gemkiln_instruction_set")
+
+
+def listed_by_library(function: str) -> tuple[str, ...]:
+    name_at = getattr(ctypes.CDLL(library_path()), function)
     name_at.argtypes, name_at.restype = [ctypes.c_size_t], ctypes.c_char_p
     return tuple(name.decode() for name in takewhile(bool, map(name_at, count())))
 
@@ -68,17 +72,7 @@ def run_options() -> Any:
     return options
 
 
-def mapped_input(array: Any, element: Element) -> Any:
-    """An input that is read in place, even of a type that numpy lacks."""
-    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(element))
-
-
-def create_session(
-    graph: Path | bytes, *, threads: int, kernels: bool = True, folder: Path | None = None
-) -> Session:
-    """Without `kernels`, our operators run as their standard-ONNX bodies. `folder` has the weights
-    of a graph that is given as bytes.
-    """
+def session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = FATAL_ONLY  # failures reach us as exceptions
@@ -89,6 +83,16 @@ def create_session(
     options.enable_mem_pattern = False
     # Each graph has its own pool; an idle one must not spin beside the one that runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def create_session(
+    graph: Path | bytes, *, threads: int, kernels: bool = True, folder: Path | None = None
+) -> Session:
+    """On the CPU. Without `kernels`, our operators run as their standard-ONNX bodies. `folder` has
+    the weights of a graph that is given as bytes.
+    """
+    options = session_options(threads)
     if folder:
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(folder)
@@ -101,13 +105,9 @@ def create_session(
     )
 
 
-def open_graph(path: Path, signature: Signature, threads: int, *, retyped: bool = False) -> Session:
-    """A `retyped` graph has its ports declared anew from the signature, as for an 8-bit cache."""
+def open_graph(path: Path, signature: Signature, create: Callable[[Path], Session]) -> Session:
     try:
-        if retyped:
-            session = create_session(_retyped(path, signature), threads=threads, folder=path.parent)
-        else:
-            session = create_session(path, threads=threads)
+        session = create(path)
     except GemkilnError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -115,14 +115,29 @@ def open_graph(path: Path, signature: Signature, threads: int, *, retyped: bool 
             f"ONNX Runtime could not load {path}: {error}. "
             "Free some memory, or export the bundle again."
         ) from error
-    prefer_huge_pages(path.parent)
     _check_ports(path, signature.inputs, session.get_inputs())
     _check_ports(path, signature.outputs, session.get_outputs())
     return session
 
 
-def _retyped(path: Path, signature: Signature) -> bytes:
-    import onnx  # slow, and needed for nothing else here
+def small_graph(nodes: Sequence[Any], signature: Signature, weights: Sequence[Any] = ()) -> bytes:
+    """One that is made at run time, from onnx's nodes and tensors."""
+    from onnx import helper  # slow, and a server on the CPU may never need it
+
+    inputs, outputs = (
+        [helper.make_tensor_value_info(port.name, port.element, port.shape) for port in ports]
+        for ports in (signature.inputs, signature.outputs)
+    )
+    model = helper.make_model(
+        helper.make_graph(nodes, "small", inputs, outputs, weights),
+        ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid(*o) for o in (*OPSETS.items(), (STOCK_DOMAIN, 1))],
+    )
+    return bytes(model.SerializeToString())
+
+
+def retyped_graph(path: Path, signature: Signature) -> bytes:
+    import onnx  # slow
 
     model = onnx.load_model(path, load_external_data=False)
     due = {port.name: port for port in (*signature.inputs, *signature.outputs)}

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from gemkiln.bundle.integrity import check_files
-from gemkiln.bundle.manifest import FORMAT_VERSION, read_manifest
+from gemkiln.bundle.manifest import FORMAT_VERSIONS, Target, read_manifest
 from gemkiln.errors import BundleError
 from gemkiln.home import home
 from gemkiln.store import STARTER
@@ -23,9 +23,9 @@ NOTICE = (
 )
 
 
-def starter_bundle() -> Path:
+def starter_bundle(target: Target = "cpu") -> Path:
     """Each edition has its own folder, since two installations may share one data folder."""
-    folder = home() / STARTER / _edition() / STARTER
+    folder = home() / STARTER / _edition(target) / STARTER
     if _is_sound(folder):
         return folder
     try:
@@ -33,14 +33,14 @@ def starter_bundle() -> Path:
         with FileLock(folder.parent / "export.lock"):
             if not _is_sound(folder):  # or else another process has just made it
                 shutil.rmtree(folder, ignore_errors=True)
-                _export(folder)
+                _export(folder, target)
     except OSError as error:
         raise _failure(f"Cannot write {folder}: {error.strerror}.") from error
     return folder
 
 
-def _edition() -> str:
-    digest = hashlib.sha256(f"{version('gemkiln')} {FORMAT_VERSION}".encode())
+def _edition(target: Target) -> str:
+    digest = hashlib.sha256(f"{version('gemkiln')} {FORMAT_VERSIONS[target]} {target}".encode())
     for path in sorted([*CHECKPOINT.iterdir(), *DRAFTER_CHECKPOINT.iterdir()]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
@@ -54,10 +54,10 @@ def _is_sound(folder: Path) -> bool:
     return True
 
 
-def _export(folder: Path) -> None:
+def _export(folder: Path, target: Target) -> None:
     """As a user would, and in a process of its own, so that serving never imports transformers."""
     command = [sys.executable, "-P", "-m", "gemkiln", "export", str(CHECKPOINT), "-o", str(folder)]
-    command += ["--drafter", str(DRAFTER_CHECKPOINT)]
+    command += ["--drafter", str(DRAFTER_CHECKPOINT), "--target", target]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if done.returncode:
         *_, reason = ["It was stopped.", *done.stderr.decode(errors="replace").splitlines()]

@@ -5,13 +5,14 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.bundle.model import Assistant, Centroids, TextModel
 from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor
 from gemkiln_export.checkpoint.names import HEAD
 from gemkiln_export.graphs.builder import ModelBuilder
 from gemkiln_export.graphs.components import Components, as_stored
+from gemkiln_export.graphs.targets import COMPONENTS
 from gemkiln_export.weights.file import WeightFile
 from gemkiln_export.weights.packing import Format
 
@@ -22,17 +23,19 @@ def build_assistant(
     drafter: Assistant,
     text: TextModel,
     precision: Precision,
+    target: Target,
     inventory: Inventory,
     file: WeightFile,
     embedding: ir.ExternalTensor,
 ) -> bytes:
-    """`embedding` is the target's table. A draft cannot change the text, so q4 is int4 all over."""
-    cache = contract.cache_element(precision)
-    b = ModelBuilder("drafter", contract.assistant(text, drafter, cache))
+    """`embedding` is the target's table. A draft cannot change the text, so on the CPU
+    q4 is int4 all over.
+    """
+    cache = contract.cache_element(precision, target)
+    b = ModelBuilder("drafter", contract.assistant(text, drafter, cache, target))
     dense = Format.INT4 if precision == "q4" else Format.INT8
-    c = Components(b, inventory, file, precision, drafter.width, drafter.epsilon, dense)
-    tokens = b.op("Gather", b.initializer(embedding), b.inputs["token_ids"])
-    tokens = b.op("Mul", b.op("Cast", tokens, to=TYPES.FLOAT), text.width**0.5)
+    c = COMPONENTS[target](b, inventory, file, precision, drafter.width, drafter.epsilon, dense)
+    tokens = c.embedded(embedding, b.inputs["token_ids"])
     joined = b.op("Concat", tokens, b.inputs["states"], axis=1)
     x = c.linear(joined, c.take("pre_projection.weight", drafter.width, 2 * text.width))
     coordinates = b.op("Unsqueeze", b.inputs["positions"], [1])
@@ -54,10 +57,9 @@ def build_assistant(
         x = b.op("Mul", x, c.table(c.take(f"{layer}.layer_scalar", 1)))
     x = c.norm(x, "model.norm")
     logits = _logits(c, x, drafter)
-    settings = (b.inputs[port.name] for port in contract.draw_ports(text.vocabulary))
-    [drawn] = b.custom("Draw", logits, *settings)
+    drawn = c.draw(logits, text.vocabulary)
     states = c.linear(x, c.take("post_projection.weight", text.width, drafter.width))
-    return b.finish([drawn, logits, states], [])
+    return b.finish([drawn, logits, states])
 
 
 def _logits(c: Components, x: ir.Value, drafter: Assistant) -> ir.Value:
@@ -66,7 +68,7 @@ def _logits(c: Components, x: ir.Value, drafter: Assistant) -> ir.Value:
         table = c.take(HEAD, *table.shape)
     if drafter.centroids:
         return _clustered_logits(c, x, table, drafter.centroids)
-    return c.linear(x, table)
+    return c.widened(c.linear(x, table))
 
 
 def _clustered_logits(c: Components, x: ir.Value, table: Tensor, centroids: Centroids) -> ir.Value:
@@ -75,13 +77,14 @@ def _clustered_logits(c: Components, x: ir.Value, table: Tensor, centroids: Cent
     order = c.take("masked_embedding.token_ordering", vocabulary, types=("I64", "I32", "F32"))
     members = c.computed(order.name, vocabulary, lambda: _token_ids(order), order, dtype=np.int32)
     centres = c.take("masked_embedding.centroids.weight", centroids.count, width)
-    _, best = b.node("TopK", [c.linear(x, centres, exact=True), [centroids.chosen]], 2, "", {})
+    nearness = c.widened(c.linear(x, centres, exact=True))
+    _, best = b.node("TopK", [nearness, [centroids.chosen]], 2, "", {})
     tokens = b.op("Gather", b.op("Reshape", members, [centroids.count, -1]), best)
     tokens = b.op("Reshape", tokens, [0, -1])
     rows = b.op("Cast", b.op("Gather", c.table(table, as_stored(table)), tokens), to=TYPES.FLOAT)
-    scores = b.op("Squeeze", b.op("MatMul", rows, b.op("Unsqueeze", x, [2])), [2])
-    shape = b.op("Concat", b.op("Shape", x, end=1), [vocabulary], axis=0)
-    return b.op("ScatterElements", b.op("Expand", -np.inf, shape), tokens, scores, axis=1)
+    scores = b.op("Squeeze", b.op("MatMul", rows, b.op("Unsqueeze", c.widened(x), [2])), [2])
+    never = b.op("Unsqueeze", b.op("Expand", -np.inf, b.op("Shape", x, end=1)), [1])
+    return b.op("ScatterElements", b.op("Expand", never, [1, vocabulary]), tokens, scores, axis=1)
 
 
 def _token_ids(order: Tensor) -> NDArray[np.int32]:

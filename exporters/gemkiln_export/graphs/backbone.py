@@ -5,28 +5,29 @@ import onnx_ir as ir
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import RowKind
-from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.bundle.model import Model, TextModel
 from gemkiln_export.checkpoint.inventory import Inventory
-from gemkiln_export.graphs.attention_body import attention_body
 from gemkiln_export.graphs.builder import ModelBuilder
 from gemkiln_export.graphs.components import Components
+from gemkiln_export.graphs.targets import COMPONENTS
 from gemkiln_export.weights.file import WeightFile
 
 
 def build_backbone(
     model: Model,
     precision: Precision,
+    target: Target,
     inventory: Inventory,
     file: WeightFile,
     embedding: ir.ExternalTensor,
 ) -> bytes:
-    text, cache = model.text, contract.cache_element(precision)
-    b = ModelBuilder("backbone", contract.backbone(text, cache))
-    c = Components(b, inventory, file, precision, text.width, text.epsilon)
+    text, cache = model.text, contract.cache_element(precision, target)
+    b = ModelBuilder("backbone", contract.backbone(text, cache, target))
+    c = COMPONENTS[target](b, inventory, file, precision, text.width, text.epsilon)
     row_kinds = b.op("Unsqueeze", b.inputs["row_kinds"], [1])
     coordinates = b.op("Unsqueeze", b.inputs["positions"], [1])
-    x = _embed(c, model, b.initializer(embedding), row_kinds)
+    x = _embed(c, model, embedding, row_kinds)
     caches: list[ir.Value] = []
     routes: list[ir.Value] = []
     for index, attention in enumerate(text.layers):
@@ -48,18 +49,17 @@ def build_backbone(
         x = b.op("Add", x, _feed_forward(c, x, sparse, layer, text))
         x = b.op("Mul", x, b.op("Gather", _layer_scalars(c, index), row_kinds))
     hidden = c.norm(x, f"{c.names.text}.norm")
-    return b.finish([hidden, b.op("Concat", *routes, axis=0), *caches], [attention_body()])
+    return b.finish([hidden, b.op("Concat", *routes, axis=0), *caches])
 
 
-def _embed(c: Components, model: Model, table: ir.Value, row_kinds: ir.Value) -> ir.Value:
+def _embed(c: Components, model: Model, table: ir.ExternalTensor, row_kinds: ir.Value) -> ir.Value:
     b, text, name = c.b, model.text, f"{c.names.text}.self_conditioning"
-    vectors, scale = b.inputs["vectors"], text.width**0.5
-    tokens = b.op("Cast", b.op("Gather", table, b.inputs["token_ids"]), to=ir.DataType.FLOAT)
-    tokens = b.op("Mul", tokens, scale)
+    vectors, tokens = b.inputs["vectors"], c.embedded(table, b.inputs["token_ids"])
     prompt = b.op("Where", b.op("Equal", row_kinds, np.int32(RowKind.IMAGE)), vectors, tokens)
     if not model.denoising:
         return prompt
-    signal = c.norm(b.op("Mul", vectors, scale), f"{name}.pre_norm")
+    signal = c.narrowed(b.op("Mul", c.widened(vectors), text.width**0.5))
+    signal = c.norm(signal, f"{name}.pre_norm")
     canvas = c.norm(b.op("Add", tokens, c.gated_mlp(signal, name, text.mlp_width)))
     return b.op("Where", b.op("Equal", row_kinds, np.int32(RowKind.CANVAS)), canvas, prompt)
 
@@ -86,4 +86,5 @@ def _layer_scalars(c: Components, index: int) -> ir.Value:
         len(scalars),
         lambda: np.concatenate([s.read() for s in scalars]),
         *scalars,
+        dtype=c.activations.dtype,
     )

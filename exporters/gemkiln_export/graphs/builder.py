@@ -1,6 +1,6 @@
 """A thin way to write ONNX nodes as expressions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 from typing import Any
 
@@ -22,6 +22,9 @@ class Builder:
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         return self.node(op_type, inputs, 1, "", attributes)[0]
 
+    def cast(self, x: Operand, dtype: Any) -> ir.Value:
+        return self.op("Cast", x, to=ir.DataType.from_numpy(np.dtype(dtype)))
+
     def custom(
         self, op_type: str, *inputs: Operand, outputs: int = 1, **attributes: Any
     ) -> Sequence[ir.Value]:
@@ -30,17 +33,18 @@ class Builder:
     def node(
         self,
         op_type: str,
-        inputs: Sequence[Operand],
+        inputs: Sequence[Operand | None],
         outputs: int,
         domain: str,
         attributes: dict[str, Any],
     ) -> Sequence[ir.Value]:
         name = f"{op_type}_{next(self._numbers)}"
-        values = [self._value(operand) for operand in inputs]
+        values = [None if operand is None else self._value(operand) for operand in inputs]
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name)
         for index, output in enumerate(node.outputs):
             output.name = f"{name}.{index}"
         self.graph.append(node)
+        self.graph.opset_imports.setdefault(domain, 1)
         return node.outputs
 
     def initializer(self, tensor: ir.ExternalTensor) -> ir.Value:
@@ -62,11 +66,28 @@ class ModelBuilder(Builder):
     def __init__(self, name: str, signature: Signature) -> None:
         super().__init__(name, [_declare(ir.Value(), port) for port in signature.inputs])
         self._outputs = signature.outputs
+        self._bodies: dict[Hashable, ir.Function] = {}
 
-    def finish(self, outputs: Sequence[ir.Value], functions: Sequence[ir.Function]) -> bytes:
+    def call(
+        self,
+        make_body: Callable[..., ir.Function],
+        sizes: tuple[Hashable, ...],
+        *inputs: Operand,
+        **attributes: Any,
+    ) -> Sequence[ir.Value]:
+        """One of our operators, whose standard-ONNX body `make_body(*sizes)` joins the model."""
+        if (key := (make_body, sizes)) not in self._bodies:
+            self._bodies[key] = make_body(*sizes)
+        body = self._bodies[key]
+        outputs = self.custom(body.name, *inputs, outputs=len(body.outputs), **attributes)
+        self.graph[-1].overload = body.overload
+        return outputs
+
+    def finish(self, outputs: Sequence[ir.Value]) -> bytes:
         self.graph.outputs.extend(
             _declare(value, port) for value, port in zip(outputs, self._outputs, strict=True)
         )
+        functions = list(self._bodies.values())
         model = ir.Model(
             self.graph, ir_version=IR_VERSION, producer_name="gemkiln", functions=functions
         )
@@ -80,10 +101,12 @@ class FunctionBuilder(Builder):
         super().__init__(name, [ir.Value(name=name) for name in inputs])
 
     def finish(
-        self, outputs: Sequence[ir.Value], attributes: Sequence[ir.Attr] = ()
+        self, outputs: Sequence[ir.Value], attributes: Sequence[ir.Attr] = (), overload: str = ""
     ) -> ir.Function:
+        """`overload` tells apart the bodies that one model has for several shapes."""
         self.graph.outputs.extend(outputs)
-        return ir.Function(DOMAIN, str(self.graph.name), graph=self.graph, attributes=attributes)
+        name = str(self.graph.name)
+        return ir.Function(DOMAIN, name, overload, graph=self.graph, attributes=attributes)
 
 
 def _declare(value: ir.Value, port: Port) -> ir.Value:

@@ -1,23 +1,47 @@
-"""The tied head with its sampler, on chosen rows."""
+"""The tied head with its samplers: for a canvas's chosen rows, and for left-to-right ones."""
 
+import numpy as np
 import onnx_ir as ir
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.manifest import Precision
 from gemkiln.bundle.model import TextModel
+from gemkiln_export.graphs import cuda_sample_bodies as cuda
 from gemkiln_export.graphs.builder import ModelBuilder
 from gemkiln_export.graphs.sample_body import SETTINGS, sample_body
 
 
 def build_head(text: TextModel, precision: Precision, embedding: ir.ExternalTensor) -> bytes:
     b = ModelBuilder("head", contract.head(text))
-    outputs = b.custom(
-        "Sample",
+    outputs = b.call(
+        sample_body,
+        (),
         b.op("Gather", b.inputs["hidden"], b.inputs["chosen_rows"]),
         b.initializer(embedding),
         *(b.inputs[name] for name in SETTINGS),
-        outputs=4,
         soft_cap=float(text.soft_cap),
         allow_bf16=int(precision != "full"),
     )
-    return b.finish(outputs, [sample_body()])
+    return b.finish(outputs)
+
+
+def build_cuda_head(text: TextModel) -> bytes:
+    b = ModelBuilder("head", contract.head(text, "cuda"))
+    table, states = b.inputs["table"], b.op("Gather", b.inputs["hidden"], b.inputs["chosen_rows"])
+    *samples, probabilities = b.call(
+        cuda.sample_body,
+        (text.vocabulary,),
+        b.op("Gemm", states, table, transB=1),
+        *(b.inputs[name] for name in cuda.SAMPLE_SETTINGS),
+        soft_cap=float(text.soft_cap),
+    )
+    return b.finish([*samples, b.op("MatMul", probabilities, table)])
+
+
+def build_cuda_next_token(text: TextModel) -> bytes:
+    """The CPU's is made at load. This one has to carry the body of Draw."""
+    b = ModelBuilder("next_token", contract.next_token(text, contract.Element.BFLOAT16, "cuda"))
+    logits = b.cast(b.op("Gemm", b.inputs["hidden"], b.inputs["table"], transB=1), np.float32)
+    if cap := float(text.soft_cap):
+        logits = b.op("Mul", b.op("Tanh", b.op("Div", logits, cap)), cap)
+    return b.finish([cuda.draw(b, logits, text.vocabulary), logits])

@@ -18,7 +18,7 @@ def sample_body() -> ir.Function:
         b.op("Unsqueeze", b.inputs[name], [1]) for name in SETTINGS
     )
     table = b.op("Cast", b.inputs["table"], to=TYPES.FLOAT)
-    logits = _soft_cap(b, b.op("Gemm", b.inputs["hidden"], table, transB=1))
+    logits = soft_capped(b, b.op("Gemm", b.inputs["hidden"], table, transB=1))
     argmax = b.op("ArgMax", logits, axis=1)
     logits = b.op("Sub", logits, b.op("ReduceMax", logits, [1]))
 
@@ -39,7 +39,7 @@ def sample_body() -> ir.Function:
     return b.finish([*ids, entropy, soft], attributes)
 
 
-def _soft_cap(b: Builder, logits: ir.Value) -> ir.Value:
+def soft_capped(b: Builder, logits: ir.Value) -> ir.Value:
     cap = b.op(
         "Constant", value_float=ir.RefAttr("value_float", "soft_cap", ir.AttributeType.FLOAT)
     )
@@ -73,11 +73,15 @@ def _draw(b: Builder, weights: ir.Value, counters: ir.Value) -> ir.Value:
 
 def _race(b: Builder, weights: ir.Value, counters: ir.Value) -> ir.Value:
     entries = b.op("Range", 0, b.op("Squeeze", b.op("Shape", weights, start=1)), 1)
-    bits = _random_bits(b, b.op("Add", counters, b.op("Cast", entries, to=TYPES.UINT64)))
+    waiting = waiting_times(b, b.op("Add", counters, b.op("Cast", entries, to=TYPES.UINT64)))
+    return b.op("ArgMax", b.op("Div", weights, waiting), axis=1)
+
+
+def waiting_times(b: Builder, counters: ir.Value) -> ir.Value:
+    bits = _random_bits(b, counters)
     uniform = b.op("Add", b.op("Cast", bits, to=TYPES.DOUBLE), np.float64(0.5))
     survival = b.op("Sub", np.float64(1), b.op("Mul", uniform, np.float64(2**-32)))
-    waiting = b.op("Cast", b.op("Neg", b.op("Log", survival)), to=TYPES.FLOAT)
-    return b.op("ArgMax", b.op("Div", weights, waiting), axis=1)
+    return b.op("Cast", b.op("Neg", b.op("Log", survival)), to=TYPES.FLOAT)
 
 
 def _random_bits(b: Builder, counters: ir.Value) -> ir.Value:

@@ -4,13 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.bundle.model import Model, VisionModel
 from gemkiln_export.checkpoint.inventory import Inventory
-from gemkiln_export.graphs.attention_body import attention_body
 from gemkiln_export.graphs.builder import Builder, ModelBuilder, Operand
 from gemkiln_export.graphs.components import Components, as_stored
+from gemkiln_export.graphs.targets import COMPONENTS
 from gemkiln_export.weights.file import WeightFile
+from gemkiln_export.weights.packing import Format
 
 TOWER = "vision_tower"
 PROJECTION = "embed_vision.embedding_projection.weight"
@@ -18,13 +19,13 @@ LINEAR = "linear.weight"
 
 
 def build_vision(
-    model: Model, precision: Precision, inventory: Inventory, file: WeightFile
+    model: Model, precision: Precision, target: Target, inventory: Inventory, file: WeightFile
 ) -> bytes:
     vision = model.vision
-    b = ModelBuilder("vision", contract.vision(model))
-    c = Components(b, inventory, file, precision, vision.width, vision.epsilon)
+    b = ModelBuilder("vision", contract.vision(model, target))
+    c = COMPONENTS[target](b, inventory, file, precision, vision.width, vision.epsilon)
     coordinates = b.inputs["patch_positions"]
-    context = _everything_visible(b, vision, precision)
+    context = _everything_visible(b, vision, contract.cache_element(precision, target))
     x = _embed(c, vision)
     for index in range(vision.layers):
         layer = f"{c.names.vision}.{TOWER}.encoder.layers.{index}"
@@ -37,8 +38,10 @@ def build_vision(
         fed = c.gated_mlp(normed, f"{layer}.mlp", vision.mlp_width, LINEAR)
         x = b.op("Add", x, c.norm(fed, f"{layer}.post_feedforward_layernorm"))
     projection = c.take(f"{c.names.vision}.{PROJECTION}", model.text.width, vision.width)
-    soft_tokens = c.linear(c.norm(_pool(c, x, vision)), projection, exact=True)
-    return b.finish([soft_tokens], [attention_body()])
+    soft_tokens = c.linear(
+        c.norm(c.narrowed(_pool(c, c.widened(x), vision))), projection, exact=True
+    )
+    return b.finish([soft_tokens])
 
 
 def _embed(c: Components, vision: VisionModel) -> ir.Value:
@@ -54,23 +57,24 @@ def _embed(c: Components, vision: VisionModel) -> ir.Value:
         )
         for axis in (0, 1)
     )
-    return b.op("Add", c.linear(centred, projection, exact=True), b.op("Add", across, down))
+    patches = c.linear(c.narrowed(centred), projection, exact=True)
+    return b.op("Add", patches, c.narrowed(b.op("Add", across, down)))
 
 
 def _pool(c: Components, x: ir.Value, vision: VisionModel) -> ir.Value:
     b = c.b
     cells = b.op("Reshape", x, [-1, vision.pool_size**2, vision.width])
-    pooled = b.op("Mul", b.op("ReduceMean", cells, [1], keepdims=0), vision.width**0.5)
+    pooled = b.op("Mul", c.mean(cells, vision.pool_size**2), vision.width**0.5)
     if not vision.standardize:
         return pooled
     bias, scale = (
-        c.table(c.take(f"{c.names.vision}.{TOWER}.std_{part}", vision.width))
+        c.table(c.take(f"{c.names.vision}.{TOWER}.std_{part}", vision.width), Format.FLOAT)
         for part in ("bias", "scale")
     )
     return b.op("Mul", b.op("Sub", pooled, bias), scale)
 
 
-def _everything_visible(b: Builder, vision: VisionModel, precision: Precision) -> list[Operand]:
+def _everything_visible(b: Builder, vision: VisionModel, cache: contract.Element) -> list[Operand]:
     """Attention's context with an empty cache, where each patch sees the whole batch."""
     caches = [
         b.op(
@@ -79,10 +83,11 @@ def _everything_visible(b: Builder, vision: VisionModel, precision: Precision) -
                 np.zeros((0, *map(int, port.shape[1:])), ir.DataType(port.element).numpy())
             ),
         )
-        for port in contract.cache_ports(0, vision.attention, contract.cache_element(precision))
+        for port in contract.cache_ports(0, vision.attention, cache)
     ]
-    count = b.op("Shape", b.inputs["pixels"], end=1)
-    zeros = b.op("Expand", np.int32(0), count)
-    seen = b.op("Cast", b.op("Concat", [0, 0, 0], count, axis=0), to=ir.DataType.INT32)
-    visible = b.op("Expand", seen, b.op("Concat", count, [4], axis=0))
+    # The patches are counted as data: arithmetic on a shape would not run on a GPU.
+    ones = b.op("Expand", 1.0, b.op("Shape", b.inputs["pixels"], end=1))
+    zeros = b.cast(b.op("Sub", ones, ones), np.int32)
+    seen = b.op("Mul", b.op("ReduceSum", ones), np.array([0, 0, 0, 1], np.float32))
+    visible = b.cast(b.op("Mul", b.op("Unsqueeze", ones, [1]), seen), np.int32)
     return [*caches, np.zeros((1, 0), np.int32), zeros, zeros, zeros, visible]

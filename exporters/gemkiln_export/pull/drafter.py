@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from gemkiln.bundle.contract import Element
-from gemkiln.bundle.manifest import Manifest, Precision, Source
+from gemkiln.bundle.manifest import Manifest, Precision, Source, Target
 from gemkiln.bundle.model import TextModel
 from gemkiln.errors import ExportError
 from gemkiln.store import locked, unfinished_pull
@@ -38,10 +38,10 @@ class DrafterPull:
     def download_size(self) -> int:
         return sum(shard.size for shard in self._shards if not self._repository.cached(shard))
 
-    def size_for(self, target: TextModel, precision: Precision) -> int:
-        """What it adds to the bundle. Raises if it does not fit this target."""
+    def size_for(self, text: TextModel, precision: Precision, target: Target) -> int:
+        """What it adds to the bundle. Raises if it does not fit this model."""
         stand_in = DrafterCheckpoint(Source(name=self.name), self._model, GeneratedTensors())
-        return plan_drafter(self._local or stand_in, target, precision, Element.BFLOAT16).size
+        return plan_drafter(self._local or stand_in, text, precision, Element.BFLOAT16, target).size
 
     def add_to(self, bundle: Path, on_progress: OnProgress) -> Manifest:
         return add_drafter(

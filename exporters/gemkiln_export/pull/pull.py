@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub
 
 from gemkiln.bundle.integrity import mark_checked
-from gemkiln.bundle.manifest import Manifest, Precision, Source
+from gemkiln.bundle.manifest import Manifest, Precision, Source, Target
 from gemkiln.bundle.model import Model
 from gemkiln.errors import ExportError
 from gemkiln.home import user_path
@@ -42,6 +42,7 @@ class Pull:
     template: Path | None
     approve: Callable[[Needs], None]
     on_progress: OnProgress
+    target: Target = "cpu"
 
     def from_folder(self, source: str) -> Manifest:
         folder = user_path(source).resolve()
@@ -83,7 +84,7 @@ class Pull:
 
     def _prepare(self, repository: Repository, work: Path, *, resuming: bool) -> Transfer:
         try:
-            return Transfer(repository, work, self.precision, self.template)
+            return Transfer(repository, work, self.precision, self.target, self.template)
         except ExportError as error:
             if not resuming:
                 raise
@@ -93,13 +94,14 @@ class Pull:
 
     def _export(self, folder: Path, source: Source) -> Manifest:
         checkpoint = read_checkpoint(folder, source, template=self.template)
-        size = plan_bundle(checkpoint, self.precision).size
+        size = plan_bundle(checkpoint, self.precision, self.target).size
         self.approve(Needs(checkpoint.model, 0, size, size))
         return write_bundle(
             checkpoint,
             self.destination,
             self.precision,
             lambda done, total: self.on_progress(done, total, "Exporting"),
+            target=self.target,
         )
 
 

@@ -16,7 +16,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE, Manifest, Precision, Source
+from gemkiln.bundle.manifest import (
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    Manifest,
+    Precision,
+    Source,
+    Target,
+)
 from gemkiln.errors import ExportError
 from gemkiln.store import disk_used
 from gemkiln_export.checkpoint.decoding import Decoded
@@ -66,7 +73,12 @@ class Transfer:
     """Made from the small files and headers alone, which show every fault but bad values."""
 
     def __init__(
-        self, repository: Repository, folder: Path, precision: Precision, template: Path | None
+        self,
+        repository: Repository,
+        folder: Path,
+        precision: Precision,
+        target: Target,
+        template: Path | None,
     ) -> None:
         self._repository = repository
         self._folder = folder
@@ -76,14 +88,14 @@ class Transfer:
         check_layout(self._source, repository.name)  # before the wrong model's tokenizer is fetched
         repository.fetch_any(SMALL_FILES, self._source)
         remotes = [repository.find_shard(name) for name in shard_names(self._source)]
-        self._begin(remotes, precision)
+        self._begin(remotes, precision, target)
         self._shards = [self._with_header(remote) for remote in remotes]
         self._places = find_places({shard.path: shard.remote.size for shard in self._shards})
         tensors = Decoded(self._places)
         origin = Source(name=repository.name, revision=repository.revision)
         checkpoint = read_checkpoint(self._source, origin, template=template, tensors=tensors)
         self.model = checkpoint.model
-        self.plan = plan_bundle(checkpoint, precision)
+        self.plan = plan_bundle(checkpoint, precision, target)
         paths = [shard.path for shard in self._shards]
         stages = plan_stages(paths, self._places, tensors, self.plan.regions)
         self._work = list(zip(self._shards, stages, strict=True))
@@ -131,11 +143,12 @@ class Transfer:
         self.plan.write_documents(self.bundle)
         return self.plan.write_manifest(self.bundle)
 
-    def _begin(self, shards: list[RemoteFile], precision: Precision) -> None:
+    def _begin(self, shards: list[RemoteFile], precision: Precision, target: Target) -> None:
         """By content and not by commit, so that a new model card does not cost the work so far."""
         job = {
             "source": self._repository.name,
             "precision": precision,
+            "target": target,
             "weights": _digest([self._source / "config.json"], repr(shards)),
             "exporter": _digest(sorted(p for part in LAYOUT_CODE for p in PACKAGE.glob(part))),
         }
@@ -149,11 +162,15 @@ class Transfer:
                 folder.mkdir()
             record.write_text(json.dumps(job))
         elif (begun := read_json(record)) != job:
-            if (begun.get("source"), begun.get("precision")) == (job["source"], precision):
+            begun = {"target": "cpu"} | begun
+            if all(
+                begun.get(choice) == job[choice] for choice in ("source", "precision", "target")
+            ):
                 raise ExportError("The model or gemkiln has changed since this pull began.")
             raise ExportError(
                 f"An unfinished pull has this name. To resume it, pull {begun.get('source')} "
-                f"with --precision {begun.get('precision')}, or give this one another --name."
+                f"with --precision {begun.get('precision')} --target {begun['target']}, "
+                "or give this one another --name."
             )
 
     def _with_header(self, remote: RemoteFile) -> Shard:

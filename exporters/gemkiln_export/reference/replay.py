@@ -53,7 +53,7 @@ def replay(
     draft: list[int] = []
     hidden: list[NDArray[np.float32]] = []
     keep_states = model.lm_head.register_forward_pre_hook(
-        lambda _head, inputs: hidden.append(inputs[0][0].numpy())
+        lambda _head, inputs: hidden.append(inputs[0][0].float().numpy())
     )
     inputs, encoded, cache = (
         prompt_inputs(model.config, run.prompt_ids, run.images, run.image_tokens),
@@ -68,7 +68,7 @@ def replay(
                 routes = run.encoded_routes[:, start:encoded]
                 with follower.following(encoder.language_model.layers, routes):
                     cache, logits = encoder(**inputs, cache=cache).cache, None
-            with follower.following(model.model.decoder.layers, states.routes) as own:
+            with follower.following(model.model.decoder.layers, np.asarray(states.routes)) as own:
                 own_routes.append(own)
                 logits = model(
                     decoder_input_ids=torch.tensor([step.canvas]),
@@ -97,13 +97,13 @@ def _replay_left_to_right(model: Any, run: Recording, follower: RouteFollower) -
     with torch.no_grad():
         with follower.following(layers, run.encoded_routes):
             cache = encoder(**inputs, cache=DynamicCache(config=text)).cache
-        with follower.following(layers, states.routes) as own:
+        with follower.following(layers, np.asarray(states.routes)) as own:
             hidden = encoder.language_model(torch.tensor([step.canvas]), cache=cache)[0][0]
         logits = model.lm_head(hidden)
     if cap := text.final_logit_softcapping:
         logits = cap * torch.tanh(logits / cap)
     entropy, draft = np.array(_entropies(logits)), logits.argmax(1).numpy()
-    return Outputs(entropy, draft, hidden.numpy(), own, _first_steps(run), follower.ties)
+    return Outputs(entropy, draft, hidden.float().numpy(), own, _first_steps(run), follower.ties)
 
 
 def _entropies(logits: torch.Tensor) -> list[float]:

@@ -16,6 +16,12 @@ def plainly_rounded(precision: Precision, name: str, weight: torch.Tensor) -> to
     return round_to_nearest(weight, 4 if precision == "q4" and ".experts." in name else 8)
 
 
+def experts_rounded(precision: Precision, name: str, weight: torch.Tensor) -> torch.Tensor:
+    """A CUDA bundle quantises nothing else."""
+    is_quantised = precision != "full" and ".experts." in name
+    return plainly_rounded(precision, name, weight) if is_quantised else weight
+
+
 def round_to_nearest(weight: torch.Tensor, bits: int) -> torch.Tensor:
     """Symmetric: each block's largest magnitude becomes the largest code."""
     width = weight.shape[-1]

@@ -57,4 +57,4 @@ class RouteFollower:
         rows = differs if self._everywhere else tied
         shares = probabilities.gather(1, recorded)
         shares = shares / shares.sum(1, keepdim=True) * router.per_expert_scale[recorded]
-        weights[rows], chosen[rows] = shares[rows], recorded[rows]
+        weights[rows], chosen[rows] = shares[rows].to(weights.dtype), recorded[rows]

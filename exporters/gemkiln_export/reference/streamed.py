@@ -1,4 +1,4 @@
-"""transformers' own model in fp32, with each weight in memory only while its module runs.
+"""transformers' own model, with each weight in memory only while its module runs.
 
 The embedding table stays loaded. Experts are read one at a time, as the reference indexes them.
 """
@@ -40,23 +40,25 @@ class _Stack:
 
 
 @contextmanager
-def streamed_model(folder: Path, rounding: Rounding = unrounded) -> Iterator[Any]:
+def streamed_model(
+    folder: Path, rounding: Rounding = unrounded, dtype: torch.dtype = torch.float32
+) -> Iterator[Any]:
     config = AutoConfig.from_pretrained(folder, local_files_only=True)
     names = NAMES[config.model_type]
     with torch.device("meta"):
         model = CLASSES[config.model_type]._from_config(
-            config, dtype=torch.float32, experts_implementation="eager"
+            config, dtype=dtype, experts_implementation="eager"
         )
     _compute_buffers(model)
     inventory = Inventory(local_tensors(folder), names)
 
     def read(tensor: Tensor, rows: slice = ALL_ROWS) -> torch.Tensor:
-        return rounding(tensor.name, torch.from_numpy(tensor.read(rows)))
+        return rounding(tensor.name, torch.from_numpy(tensor.read(rows))).to(dtype)
 
     stored = inventory.take(
         names.embedding, config.text_config.vocab_size, config.text_config.hidden_size
     )
-    table = torch.empty(stored.shape)
+    table = torch.empty(stored.shape, dtype=dtype)
     for rows in stored.slices():
         table[rows] = read(stored, rows)
 

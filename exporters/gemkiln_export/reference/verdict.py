@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.manifest import Precision, Target
 from gemkiln_export.reference.replay import Outputs
 
 FULL_ENTROPY_ERROR = 0.01
@@ -13,6 +13,9 @@ FULL_ARGMAX_SHARE = 0.99
 # The yardstick rounds weights only. Beside int4 weights our int8 activations are negligible;
 # beside int8 weights they are a second error, and larger than the first where there are outliers.
 YARDSTICK_FACTOR = {"q4": 1.0, "q8": 2.0}
+# For CUDA the yardstick also computes in bf16. It rounds in other places than we do, so the two
+# errors are alike in size, and either may be the larger.
+CUDA_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,14 @@ def faults_at_full(ours: Distance) -> list[str]:
     return faults
 
 
-def faults_when_quantised(ours: Distance, yardstick: Distance, precision: Precision) -> list[str]:
+def faults_when_quantised(
+    ours: Distance, yardstick: Distance, precision: Precision, target: Target = "cpu"
+) -> list[str]:
     """The states of first steps are a steady measure, and must be within the yardstick. The rest
     are noisy, being single numbers or magnified by self-conditioning, so they fail only by three
     standard errors. They cover the head, the soft embedding and the routers.
     """
-    factor = YARDSTICK_FACTOR[precision]
+    factor = CUDA_FACTOR if target == "cuda" else YARDSTICK_FACTOR[precision]
     excesses = {
         "states": ours.state_error - factor * yardstick.state_error,
         "entropies": ours.entropy_error - factor * yardstick.entropy_error,

@@ -1,15 +1,15 @@
 """Speculative decoding: a drafter guesses ahead, and the target checks all guesses in one run."""
 
-from typing import Any
-
+from gemkiln.bundle.contract import Element
 from gemkiln.bundle.folder import Bundle
-from gemkiln.runtime.cache import Cache
 from gemkiln.runtime.drafting.assistant import AssistantDrafter
 from gemkiln.runtime.drafting.drafter import Drafter
+from gemkiln.runtime.engine import Engine, Tensors
 
 DRAFTERS = {"gemma4_assistant": AssistantDrafter}
 
 
-def open_drafter(bundle: Bundle, cache: Cache, threads: int, run_options: Any) -> Drafter | None:
+def open_drafter(bundle: Bundle, engine: Engine, shared: Tensors, cache: Element) -> Drafter | None:
+    """`shared` has the target's table, and its cache, whose type is `cache`."""
     entry = bundle.manifest.drafter
-    return DRAFTERS[entry.architecture](bundle, cache, threads, run_options) if entry else None
+    return DRAFTERS[entry.architecture](bundle, engine, shared, cache) if entry else None

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
+from gemkiln.runtime.engine import Tensor
 from gemkiln.runtime.pages import PageTable
 from gemkiln.runtime.segments import Round
 
@@ -13,7 +11,7 @@ from gemkiln.runtime.segments import Round
 class Drafter(Protocol):
     """A page table stands for its sequence. Whatever is kept under one must hold it weakly."""
 
-    def observe(self, sequence: PageTable, start: int, states: NDArray[np.float32]) -> None:
+    def observe(self, sequence: PageTable, start: int, states: Tensor) -> None:
         """Takes the target's final states from `start` on, for tokens that are there to stay.
 
         Those of a cached prefix never come, and a run of positions may come again.

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from gemkiln.runtime.drafting.drafter import Drafter
 from gemkiln.runtime.drafting.planner import Planner
+from gemkiln.runtime.engine import Tensor, host_rows
 from gemkiln.runtime.next_token import NextTokenHead
 from gemkiln.runtime.segments import Chunk, Drawn, Round, Rows, Segment
 
-Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
 
 
 class Speculation:
@@ -56,11 +57,15 @@ class Speculation:
         ]
 
     def check(
-        self, segments: Sequence[Segment], batch: Sequence[Rows], states: Sequence[Floats]
+        self,
+        segments: Sequence[Segment],
+        batch: Sequence[Rows],
+        states: Sequence[Tensor],
+        finite: Sequence[Flags],
     ) -> dict[int, Drawn]:
-        """Each round's outcome by its index, given the states of each of the batch's segments."""
+        """Each round's outcome by its index, given each segment's states and which are finite."""
         rounds = {index: s for index, s in enumerate(segments) if isinstance(s, Round)}
-        outcomes = self._verdicts(rounds, batch, states) if rounds else {}
+        outcomes = self._verdicts(rounds, batch, states, finite) if rounds else {}
         if not self.drafter:
             return outcomes
         for index, rows in enumerate(batch):
@@ -79,27 +84,33 @@ class Speculation:
             self.drafter.close()
 
     def _verdicts(
-        self, rounds: dict[int, Round], batch: Sequence[Rows], states: Sequence[Floats]
+        self,
+        rounds: dict[int, Round],
+        batch: Sequence[Rows],
+        states: Sequence[Tensor],
+        finite: Sequence[Flags],
     ) -> dict[int, Drawn]:
         draws = [
             (round_.drawing, range(round_.start + 1, round_.start + 1 + len(states[index])))
             for index, round_ in rounds.items()
         ]
-        hidden = np.concatenate([states[index] for index in rounds])
+        hidden = [states[index] for index in rounds]
         drawn, logits = self._head.draw(hidden, draws, self._allowed(rounds, states))
         outcomes, first = {}, 0
         for index, round_ in rounds.items():
             _, *drafts = batch[index].ids.tolist()
             wrong = (n for n, draft in enumerate(drafts) if draft != drawn[first + n])
             count = 1 + next(wrong, len(drafts))
-            kept, finite = slice(first, first + count), np.isfinite(states[index][:count]).all()
-            outcomes[index] = Drawn(drawn[kept], self._drafted[round_], bool(finite), logits[kept])
+            kept, sound = slice(first, first + count), bool(finite[index][:count].all())
+            outcomes[index] = Drawn(
+                drawn[kept], self._drafted[round_], sound, host_rows(logits[kept])
+            )
             first += len(drafts) + 1
         self._drafted, self._masks = {}, {}  # or they would keep finished requests alive
         return outcomes
 
     def _allowed(
-        self, rounds: dict[int, Round], states: Sequence[Floats]
+        self, rounds: dict[int, Round], states: Sequence[Tensor]
     ) -> NDArray[np.int32] | None:
         if not self._masks:
             return None

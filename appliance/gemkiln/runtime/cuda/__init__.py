@@ -1,0 +1,1 @@
+"""Runs a CUDA bundle on an NVIDIA GPU. docs/cuda.md describes it."""

@@ -1,0 +1,176 @@
+"""The parts lowered for CUDA: ONNX Runtime's own kernels in bf16, and ours for attention.
+
+Every node needs a CUDA kernel that works without cuDNN. None computes on a shape, which would put
+it on the CPU, and none splits or joins unequal parts, which a CUDA graph cannot replay.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from gemkiln.bundle import contract
+from gemkiln.bundle.contract import EXPERT_BLOCK
+from gemkiln.bundle.model import Attention, Rotary
+from gemkiln_export.checkpoint.inventory import Tensor
+from gemkiln_export.graphs import cuda_attention_bodies as bodies
+from gemkiln_export.graphs import cuda_sample_bodies
+from gemkiln_export.graphs.builder import Operand
+from gemkiln_export.graphs.components import Components, ExpertWeights, frequencies
+from gemkiln_export.weights.packing import Format
+from gemkiln_export.weights.quantize import Floats, importance_after
+from gemkiln_export.weights.stock_packing import interleaved, padded, quantized, tiled
+
+BF16 = Format.BF16.dtype
+# A router logit whose expert gets no weight.
+PASSED_OVER = -1e4
+
+
+class CudaComponents(Components):
+    activations = Format.BF16
+
+    def linear(self, x: ir.Value, tensor: Tensor, *, exact: bool = False) -> ir.Value:
+        return self.b.op("Gemm", x, self.table(tensor), transB=1)
+
+    def mean(self, x: ir.Value, count: int) -> ir.Value:
+        shares = np.full((1, 1, count), 1 / count, np.float32)
+        return self.b.op("Squeeze", self.b.op("MatMul", shares, x), [1])
+
+    def draw(self, logits: ir.Value, vocabulary: int) -> ir.Value:
+        return cuda_sample_bodies.draw(self.b, logits, vocabulary)
+
+    def _embedding(self, table: ir.ExternalTensor) -> ir.Value:
+        return self.b.inputs["table"]
+
+    def _scaled_norm(self, x: ir.Value, weight: Operand) -> ir.Value:
+        return self.b.op("RMSNormalization", x, weight, axis=-1, epsilon=self._epsilon)
+
+    def _wide_linear(self, x: ir.Value, tensor: Tensor) -> ir.Value:
+        return self.b.op("Gemm", x, self.table(tensor, Format.FLOAT), transB=1)
+
+    def _gated_mlp(
+        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor
+    ) -> ir.Value:
+        opened = self.b.op("Gelu", self.linear(x, gate), approximate="tanh")
+        return self.linear(self.b.op("Mul", opened, self.linear(x, up)), down)
+
+    def _experts(
+        self, x: ir.Value, logits: ir.Value, weights: ExpertWeights, chosen: int
+    ) -> Sequence[ir.Value]:
+        b, gate_up, down = self.b, weights.gate_up, weights.down
+        count, width, inner = down.shape
+        importance = cache(lambda: padded(importance_after(weights.norm.read())))
+        scales = cache(weights.scales.read)
+
+        def expand(expert: int) -> Floats:
+            [both] = gate_up.read(slice(expert, expert + 1))
+            return interleaved(padded(both[:inner]), padded(both[inner:]))
+
+        def contract_(expert: int) -> Floats:  # the operator has no scale for each expert
+            return padded(down.read(slice(expert, expert + 1))[0] * scales()[expert])
+
+        wide, tall = tiled(width), tiled(inner)
+        first = self._stack((count, 2 * tall, wide), expand, [gate_up, weights.norm], importance)
+        second = self._stack((count, wide, tall), contract_, [down, weights.scales])
+        if wide > width:
+            x = self.narrowed(b.op("Pad", self.widened(x), [0, 0, 0, wide - width]))
+        logits, routes = self._routed(logits, chosen)
+        [y] = b.node(
+            "MoE" if self._precision == "full" else "QMoE",
+            [x, logits, *first, None, *second],  # there is no bias
+            1,
+            contract.STOCK_DOMAIN,
+            contract.expert_attributes(chosen, self._precision),
+        )
+        return b.op("Slice", y, [0], [width], [1]) if wide > width else y, routes
+
+    def _routed(self, logits: ir.Value, chosen: int) -> tuple[ir.Value, ir.Value]:
+        """Chooses in fp32, and gives bf16 logits that leave the operator no other choice. They are
+        relative to the best one's, so that rounding moves the largest weights least.
+        """
+        b = self.b
+        best, routes = b.node("TopK", [logits, [chosen]], 2, "", {})
+        first, last = (b.op("Gather", best, [place], axis=1) for place in (0, chosen - 1))
+        kept = b.op("Where", b.op("Less", logits, last), PASSED_OVER, b.op("Sub", logits, first))
+        return self.narrowed(kept), b.cast(routes, np.int32)
+
+    def _stack(
+        self,
+        shape: tuple[int, int, int],
+        matrix: Callable[[int], Floats],
+        sources: Sequence[Tensor],
+        importance: Callable[[], Floats | None] = lambda: None,
+    ) -> list[ir.Value]:
+        """One matrix of every expert: its weights, or its codes and their scales."""
+        count, outputs, inputs = shape
+        bits = contract.EXPERT_BITS[self._precision]
+        # Scales are written after all codes, and wait here so that nothing is quantised twice.
+        waiting: dict[int, NDArray[Any]] = {}
+
+        def codes(expert: int) -> NDArray[Any]:
+            found, waiting[expert] = quantized(matrix(expert), bits, importance())
+            return found
+
+        def scales(expert: int) -> NDArray[Any]:
+            if expert not in waiting:
+                codes(expert)
+            return waiting.pop(expert)
+
+        def add(part: str, dtype: Any, size: int, piece: Callable[[int], Any]) -> ir.Value:
+            name, pieces = f"{sources[0].name}.{part}", [partial(piece, e) for e in range(count)]
+            tensor = self._file.add(name, np.dtype(dtype), (count, outputs, size), pieces, sources)
+            return self.b.initializer(tensor)
+
+        if self._precision == "full":
+            return [add("weights", BF16, inputs, lambda expert: matrix(expert).astype(BF16))]
+        return [
+            add("codes", np.uint8, inputs * bits // 8, codes),
+            add("scales", BF16, inputs // EXPERT_BLOCK, scales),
+        ]
+
+    def _heads(
+        self,
+        x: ir.Value,
+        projections: Sequence[Tensor],
+        norms: Sequence[Tensor],
+        coordinates: ir.Value,
+        shape: Attention,
+    ) -> Sequence[ir.Value]:
+        b, size = self.b, shape.head_size
+        split = [b.op("Reshape", self.linear(x, tensor), [0, -1, size]) for tensor in projections]
+        heads = [
+            self._turned(self._scaled_norm(head, self.table(norm)), coordinates, shape)
+            for head, norm in zip(split, norms, strict=False)
+        ]
+        if len(split) > 1:
+            heads.append(self._scaled_norm(split[-1], np.ones(size, BF16)))
+        return heads
+
+    def _turned(self, x: ir.Value, coordinates: ir.Value, shape: Attention) -> ir.Value:
+        """A head has a part for each coordinate, which RotaryEmbedding takes for a sequence."""
+        b, rotary = self.b, shape.rotary
+        if rotary not in self._turns:
+            # Pairs that do not turn get a frequency of zero, since a partial turn pairs otherwise.
+            speeds = np.pad(frequencies(rotary), (0, rotary.span // 2 - rotary.pairs))
+            angles = b.op("Mul", b.op("Unsqueeze", b.cast(coordinates, np.float32), [2]), speeds)
+            self._turns[rotary] = [self.narrowed(b.op(wave, angles)) for wave in ("Cos", "Sin")]
+        parts = b.op("Reshape", x, [0, 0, -1, rotary.span])
+        turned = b.op("RotaryEmbedding", parts, *self._turns[rotary])
+        return b.op("Reshape", turned, [0, 0, shape.head_size])
+
+    @cached_property
+    def _turns(self) -> dict[Rotary, list[ir.Value]]:
+        """Cosines and sines, which layers share: a graph has one set of coordinates."""
+        return {}
+
+    def _masked_attention(self, shape: Attention, *inputs: Operand) -> Sequence[ir.Value]:
+        has_cache = "writes" in self.b.inputs
+        body = bodies.masked_attention_body if has_cache else bodies.uncached_attention_body
+        return self.b.call(body, (shape.heads, shape.kv_heads, shape.head_size), *inputs)
+
+    def _shared_attention(self, shape: Attention, *inputs: Operand) -> ir.Value:
+        sizes = (shape.heads, shape.kv_heads, shape.head_size)
+        return self.b.call(bodies.shared_attention_body, sizes, *inputs)[0]

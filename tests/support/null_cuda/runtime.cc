@@ -1,0 +1,245 @@
+// A CUDA runtime that keeps books and computes nothing. NULL_CUDA_SM chooses the device it plays.
+//
+// Unless built with KEEP_DATA, its memory is address space that the host may not touch, and all
+// that is read from it is zero. So a model of any size loads, and a stray access is a crash.
+#include <cuda_runtime_api.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+namespace {
+
+#ifdef KEEP_DATA
+constexpr bool kKeepData = true;
+#else
+constexpr bool kKeepData = false;
+#endif
+
+// In the order of `Counts` in __init__.py.
+struct Counts {
+  int64_t held, peak, to_device, to_host, on_device, launches, captures, replays, capture_faults;
+};
+
+struct Books {
+  std::mutex mutex;
+  Counts counts{};
+  std::map<void*, size_t> blocks;
+  bool capturing = false;
+};
+
+// The provider calls in from its static constructors and destructors, so this is never destroyed.
+struct Locked {
+  Books& books = *[] {
+    static Books* const only = new Books;
+    return only;
+  }();
+  std::lock_guard<std::mutex> lock{books.mutex};
+  Books* operator->() { return &books; }
+};
+
+int64_t setting(const char* name, int64_t usual) {
+  const char* value = std::getenv(name);
+  return value ? std::atoll(value) : usual;
+}
+
+// An A100 of 40 GB, or a GB10.
+cudaDeviceProp properties() {
+  const int sm = setting("NULL_CUDA_SM", 80);
+  const bool a100 = sm == 80;
+  cudaDeviceProp device{};
+  std::strcpy(device.name, a100 ? "Null A100" : "Null GB10");
+  device.major = sm / 10;
+  device.minor = sm % 10;
+  device.integrated = sm == 121;
+  device.totalGlobalMem = setting("NULL_CUDA_BYTES", a100 ? 40'000'000'000 : 128'000'000'000);
+  device.multiProcessorCount = a100 ? 108 : 48;
+  device.maxThreadsPerMultiProcessor = a100 ? 2048 : 1536;
+  device.sharedMemPerMultiprocessor = (a100 ? 164 : 100) << 10;
+  device.sharedMemPerBlockOptin = device.sharedMemPerMultiprocessor - 1024;
+  device.sharedMemPerBlock = 48 << 10;
+  device.warpSize = 32;
+  device.maxThreadsPerBlock = device.maxThreadsDim[0] = device.maxThreadsDim[1] = 1024;
+  device.maxThreadsDim[2] = 64;
+  device.maxGridSize[0] = INT32_MAX;
+  device.maxGridSize[1] = device.maxGridSize[2] = UINT16_MAX;
+  return device;
+}
+
+template <typename Value, typename Given>
+cudaError_t give(Value* out, Given value) {
+  *out = Value(value);
+  return cudaSuccess;
+}
+
+template <typename Handle>
+cudaError_t new_handle(Handle* out) {
+  return give(out, std::malloc(1));
+}
+
+cudaError_t launched() {
+  ++Locked()->counts.launches;
+  return cudaSuccess;
+}
+
+// A graph cannot hold this, or would replay it from memory that is gone.
+cudaError_t not_for_capture() {
+  Locked books;
+  books->counts.capture_faults += books->capturing;
+  return cudaSuccess;
+}
+
+cudaError_t copy(void* target, const void* source, size_t size, cudaMemcpyKind kind) {
+  if (kind != cudaMemcpyDeviceToDevice) not_for_capture();
+  Locked books;
+  Counts& counts = books->counts;
+  if (kind == cudaMemcpyHostToDevice) counts.to_device += size;
+  if (kind == cudaMemcpyDeviceToHost) counts.to_host += size;
+  if (kind == cudaMemcpyDeviceToDevice) counts.on_device += size;
+  if (kKeepData || kind == cudaMemcpyHostToHost) {
+    std::memmove(target, source, size);
+  } else if (kind == cudaMemcpyDeviceToHost) {
+    std::memset(target, 0, size);
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+
+extern "C" {
+
+void null_cuda_counts(Counts* out) { *out = Locked()->counts; }
+
+cudaError_t cudaGetDeviceCount(int* count) { return give(count, 1); }
+cudaError_t cudaGetDevice(int* device) { return give(device, 0); }
+cudaError_t cudaDriverGetVersion(int* version) { return give(version, 13000); }
+cudaError_t cudaRuntimeGetVersion(int* version) { return give(version, 13000); }
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int) { return give(out, properties()); }
+const char* cudaGetErrorName(cudaError_t) { return "null"; }
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorMemoryAllocation ? "out of memory" : "not supported";
+}
+
+cudaError_t cudaDeviceGetAttribute(int* out, cudaDeviceAttr attribute, int) {
+  const cudaDeviceProp device = properties();
+  const std::map<cudaDeviceAttr, size_t> known = {
+      {cudaDevAttrComputeCapabilityMajor, device.major},
+      {cudaDevAttrComputeCapabilityMinor, device.minor},
+      {cudaDevAttrIntegrated, device.integrated},
+      {cudaDevAttrMultiProcessorCount, device.multiProcessorCount},
+      {cudaDevAttrMaxThreadsPerBlock, device.maxThreadsPerBlock},
+      {cudaDevAttrMaxThreadsPerMultiProcessor, device.maxThreadsPerMultiProcessor},
+      {cudaDevAttrMaxSharedMemoryPerBlock, device.sharedMemPerBlock},
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin, device.sharedMemPerBlockOptin},
+      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, device.sharedMemPerMultiprocessor},
+      {cudaDevAttrMaxGridDimX, device.maxGridSize[0]},
+      {cudaDevAttrMaxGridDimY, device.maxGridSize[1]},
+      {cudaDevAttrWarpSize, device.warpSize},
+  };
+  return give(out, known.contains(attribute) ? known.at(attribute) : 0);
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *total = properties().totalGlobalMem;
+  return *total ? give(free, *total - Locked()->counts.held) : cudaErrorNotSupported;
+}
+
+cudaError_t cudaMalloc(void** block, size_t size) {
+  not_for_capture();
+  Locked books;
+  const size_t total = properties().totalGlobalMem;
+  if (total && books->counts.held + size > total) return cudaErrorMemoryAllocation;
+  if (!size) return give(block, nullptr);
+  *block = mmap(nullptr, size, kKeepData ? PROT_READ | PROT_WRITE : PROT_NONE,
+                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  books->counts.held += books->blocks[*block] = size;
+  books->counts.peak = std::max(books->counts.peak, books->counts.held);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* block) {
+  if (!block) return cudaSuccess;
+  not_for_capture();
+  Locked books;
+  const auto freed = books->blocks.extract(block);
+  if (!freed) std::abort();
+  munmap(block, freed.mapped());
+  books->counts.held -= freed.mapped();
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** block, size_t size, unsigned) {
+  return posix_memalign(block, 4096, size) ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+cudaError_t cudaMallocHost(void** block, size_t size) { return cudaHostAlloc(block, size, 0); }
+cudaError_t cudaFreeHost(void* block) {
+  std::free(block);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void* target, const void* source, size_t size, cudaMemcpyKind kind) {
+  return copy(target, source, size, kind);
+}
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind kind,
+                            cudaStream_t) {
+  return copy(target, source, size, kind);
+}
+cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t) {
+  if (kKeepData) std::memset(target, value, size);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t* stream) { return new_handle(stream); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return new_handle(stream); }
+cudaError_t cudaEventCreate(cudaEvent_t* event) { return new_handle(event); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_handle(event); }
+cudaError_t cudaEventElapsedTime(float* time, cudaEvent_t, cudaEvent_t) { return give(time, 1); }
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return not_for_capture(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return not_for_capture(); }
+cudaError_t cudaDeviceSynchronize() { return not_for_capture(); }
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode) {
+  return give(&Locked()->capturing, true);
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  return give(status, Locked()->capturing);
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
+  Locked books;
+  books->capturing = false;
+  ++books->counts.captures;
+  return new_handle(graph);
+}
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t, unsigned long long) {
+  return new_handle(ready);
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t) {
+  ++Locked()->counts.replays;
+  return cudaSuccess;
+}
+
+// What nvcc's generated code calls, and what libraries ask before they launch.
+void* __cudaRegisterFatBinary(void* image) { return image; }
+cudaError_t __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
+cudaError_t __cudaLaunchKernel() { return launched(); }
+cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
+  return launched();
+}
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) {
+  return launched();
+}
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
+  *out = {};
+  out->maxThreadsPerBlock = 1024;
+  out->binaryVersion = out->ptxVersion = setting("NULL_CUDA_SM", 80);
+  return cudaSuccess;
+}
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int,
+                                                                   size_t, unsigned) {
+  return give(blocks, 1);
+}
+}
