@@ -2,16 +2,30 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find appliance/ops -type f)
 CXX_FILES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE) $(shell find tests/ops -type f))
+OPS := appliance/ops
+CUDA_BUILD := build/cuda
+NVCC_FLAGS := -O2
 
-.PHONY: run test lint format
+# install-test-tools puts nvcc here where the machine has none.
+OWN_CUDA := $(wildcard build/nvcc/nvidia/cu13)
+ifdef OWN_CUDA
+export CUDA_HOME := $(CURDIR)/$(OWN_CUDA)
+endif
+export PATH := $(if $(CUDA_HOME),$(CUDA_HOME)/bin:)$(PATH):/usr/local/cuda/bin
+
+.PHONY: run test pytest lint format check-gpu
 
 # MODEL is a bundle folder or a stored model's name; ARGS goes to `gemkiln serve`.
 run: .venv/.installed
 	$(BIN)/gemkiln serve $(if $(MODEL),"$$MODEL") $(ARGS)
 
 # ARGS goes to pytest, for instance ARGS='-m "not real_width and not install"'.
-test: lint
+# The tools come first, since the library gets its CUDA kernels only if nvcc is there.
+test: $(BIN)/pip
 	scripts/install-test-tools
+	$(MAKE) --no-print-directory pytest
+
+pytest: lint
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
 		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
@@ -26,15 +40,29 @@ format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
+# Holds the CUDA kernels against the CPU's operations on this machine's GPU. It needs only nvcc.
+check-gpu: $(CUDA_BUILD)/check $(CUDA_BUILD)/kernels.fatbin
+	$^
+
+$(CUDA_BUILD)/kernels.fatbin: $(NATIVE)
+	@mkdir -p $(@D)
+	nvcc --options-file $(OPS)/cuda/nvcc.options $(NVCC_FLAGS) -I$(OPS) $(OPS)/cuda/kernels.cu -o $@
+
+$(CUDA_BUILD)/check: $(NATIVE) $(wildcard tests/ops/cuda/check*)
+	@mkdir -p $(@D)
+	nvcc --std=c++20 --cudart=none --no-device-link $(NVCC_FLAGS) -I$(OPS) -ldl -o $@ \
+		tests/ops/cuda/check*.cc $(OPS)/cuda/driver.cc $(OPS)/cuda/launch.cc $(OPS)/simd/scalar.cc \
+		$(patsubst %,$(OPS)/cpu/%.cc,attention draw logits sample soft_embedding)
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "gemkiln needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml $(NATIVE) | $(BIN)/pip
+.venv/.installed: pyproject.toml $(NATIVE) $(OWN_CUDA) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable . --config-settings build-dir=build/ops
 	touch $@
 
-.venv/.installed-dev: pyproject.toml $(NATIVE) | $(BIN)/pip
+.venv/.installed-dev: pyproject.toml $(NATIVE) $(OWN_CUDA) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings build-dir=build/ops
 	touch $@ .venv/.installed
