@@ -1,13 +1,16 @@
 """Compiles the CUDA kernels for each device, and runs their source on the host or on a GPU."""
 
 import ctypes
+import json
 import os
 import re
 import sys
 
 import pytest
 
-from tests.support.tools import ROOT, program, run
+from gemkiln.runtime.cuda.selftest import built_kernels
+from tests.support import null_cuda
+from tests.support.tools import ROOT, lacking, program, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CUDA kernels need Linux")
 
@@ -57,6 +60,20 @@ def shim(tmp_path_factory):
     return os.environ | {"LD_LIBRARY_PATH": str(library.parent)}
 
 
+@pytest.fixture(scope="module")
+def in_onnx_runtime(tmp_path_factory):
+    """Runs a module over the real CUDA provider, where of all kernels only ours compute."""
+    if not built_kernels():
+        lacking("nvcc, when the library was built,")
+    environment = null_cuda.environment(null_cuda.build(tmp_path_factory.mktemp("null"), SHIM))
+    return lambda *words: run(sys.executable, "-m", *words, env=environment, cwd=ROOT).stdout
+
+
+@pytest.fixture(scope="module")
+def seen(in_onnx_runtime):
+    return json.loads(in_onnx_runtime("tests.ops.cuda.plain_sessions").splitlines()[-1])
+
+
 @pytest.mark.parametrize("architecture", SHARED_KB)
 def test_every_kernel_fits_the_device_without_spilling(resources, check, architecture):
     launches = [line.split() for line in run(check, "--list").stdout.splitlines()]
@@ -82,6 +99,32 @@ def test_on_the_host_the_kernels_match_the_cpu_operations(folder, resources, che
     printed = run(check, folder / "kernels.fatbin", part, env=shim).stdout
     assert printed.startswith(part[:5])
     assert printed.endswith("All checks passed.\n")
+
+
+def test_in_onnx_runtime_the_kernels_pass_the_self_test(in_onnx_runtime):
+    names = ["MaskedAttention", "SharedAttention", "Sample", "Draw"]
+    assert list(built_kernels()) == names
+    printed = in_onnx_runtime("gemkiln.runtime.cuda.checks", *names)
+    reports = [json.loads(line) for line in printed.splitlines()]
+    assert reports == [{"name": name, "fault": None} for name in names]
+
+
+def test_a_cache_that_is_not_bound_in_place_is_copied(seen):
+    assert seen["mixed"] == [[2] * 8]
+    assert (seen["keys"], seen["values"]) == ([1, 1, 1, 2, 1], [1, 1, 1, 5, 1])
+
+
+def test_attention_gives_its_scratch_memory_back(seen):
+    assert seen["held"][0] == seen["held"][-1] > 0
+
+
+def test_a_session_gets_only_the_operators_that_it_names(seen):
+    assert all("is not a registered function/op" in seen[c] for c in ("left out", "none", "cpu"))
+    assert 'no CUDA kernel for "RmsNorm"' in seen["unknown"]
+
+
+def test_a_wrong_shape_is_refused_before_any_launch(seen):
+    assert "input 9 has shape [1, 1], not [1, 4]" in seen["shape"]
 
 
 def test_our_driver_declarations_match_the_official_header(tmp_path):
