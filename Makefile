@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find appliance/ops -type f)
-CXX_FILES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE) $(shell find tests/ops -type f))
+CXX_FILES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE) $(shell find tests -type f))
 OPS := appliance/ops
 CUDA_BUILD := build/cuda
 NVCC_FLAGS := -O2

@@ -9,10 +9,10 @@ import json
 import numpy as np
 from ml_dtypes import bfloat16
 from onnx import helper
-from tests.support.null_cuda import counts
 
 from gemkiln.bundle.contract import DOMAIN, IR_VERSION, PAGE_TOKENS
 from gemkiln.runtime.sessions import library_path, onnxruntime
+from tests.support.null_cuda import counts
 
 
 def element(array):
