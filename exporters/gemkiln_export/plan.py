@@ -63,7 +63,7 @@ class BundlePlan(Plan):
             source=self.checkpoint.source,
             target=self.target,
             precision=self.precision,
-            files=checksums(folder, files.REQUIRED_FILES[self.target]),
+            files=checksums(folder, files.TARGET_FILES[self.target]),
         )
         save_manifest(manifest, folder)
         return manifest

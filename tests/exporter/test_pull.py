@@ -373,7 +373,7 @@ def test_too_little_disk_or_memory_is_found_before_the_download(hub, assert_stor
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1_000_000))
         assert re.search(r"needs \S+ MB of disk space.* 1.0 MB free", pull(expect=1))
-    monkeypatch.setattr("gemkiln.cli.pull.measure_memory", lambda: Memory(10**6, 10**6))
+    monkeypatch.setattr("gemkiln.runtime.devices.measure_memory", lambda: Memory(10**6, 10**6))
     assert re.search(r"of 1.0 MB here\n.*too little memory.*--precision", pull(expect=1))
     assert hub.weights_fetched() < hub.size / 50
     pull("diffusiongemma", "--target", "cpu")

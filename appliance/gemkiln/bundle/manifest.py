@@ -26,14 +26,14 @@ VISION_FILE = "vision.onnx"
 NEXT_TOKEN_FILE = "next_token.onnx"
 EMBEDDING_FILE = "embedding.weights"
 WEIGHT_FILES = (EMBEDDING_FILE, "backbone.weights", "vision.weights")
-COMMON_FILES = (
+REQUIRED_FILES = (
     *(MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE),
     *(BACKBONE_FILE, HEAD_FILE, VISION_FILE),
     *WEIGHT_FILES,
 )
-REQUIRED_FILES: dict[Target, tuple[str, ...]] = {
-    "cpu": COMMON_FILES,
-    "cuda": (*COMMON_FILES, NEXT_TOKEN_FILE),
+TARGET_FILES: dict[Target, tuple[str, ...]] = {
+    "cpu": REQUIRED_FILES,
+    "cuda": (*REQUIRED_FILES, NEXT_TOKEN_FILE),
 }
 DRAFTER_FILES = DRAFTER_MODEL_FILE, DRAFTER_GRAPH_FILE, DRAFTER_WEIGHTS_FILE = (
     "drafter.json",
@@ -104,7 +104,7 @@ def read_manifest(folder: Path) -> Manifest:
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"])) or "content"
         raise damaged(folder, f"{MANIFEST_FILE} has no valid {field}") from None
-    for name in (*REQUIRED_FILES[manifest.target], *(DRAFTER_FILES if manifest.drafter else ())):
+    for name in (*TARGET_FILES[manifest.target], *(DRAFTER_FILES if manifest.drafter else ())):
         if name not in manifest.files:
             raise damaged(folder, f"{MANIFEST_FILE} does not list {name}")
     return manifest

@@ -29,11 +29,11 @@ def doctor(as_json: JsonOption = False) -> None:
     from gemkiln_export.disk import free_space, is_writable
 
     memory, problems = measure_memory(), []
-    kernels: dict[str, Any] = {"instruction_set": None, "available": [], "cuda": "unknown"}
-    gpu, faults = gpu_or_error(), {}
+    kernels: dict[str, Any] = {"instruction_set": None, "available": []}
+    gpu, faults, built = gpu_or_error(), {}, "unknown"
     target: Target = "cuda" if isinstance(gpu, Gpu) else "cpu"
     try:
-        kernels["cuda"] = selftest.kernel_build()
+        built = selftest.kernel_build()
         kernels["available"] = sessions.instruction_sets()
         kernels["instruction_set"] = sessions.instruction_set()
         if isinstance(gpu, Gpu):
@@ -54,7 +54,7 @@ def doctor(as_json: JsonOption = False) -> None:
         "architecture": platform.machine(),
         "threads": sessions.default_threads(),
         "gpus": _gpus(),
-        "cuda": _cuda(gpu, faults),
+        "cuda": {"kernels": built, **_cuda(gpu, faults)},
         "kernels": kernels,
         "memory": vars(memory),
         "disk": {"folder": str(home()), "free": disk},
@@ -88,7 +88,7 @@ def _cuda(gpu: Gpu | NoGpuError, faults: selftest.Faults) -> dict[str, Any]:
 
 
 def _gpu_lines(report: dict[str, Any]) -> list[list[str]]:
-    cuda, built = report["cuda"], ["CUDA kernels", report["kernels"]["cuda"]]
+    cuda, built = report["cuda"], ["CUDA kernels", report["cuda"]["kernels"]]
     if not cuda["gpu"]:
         seen = f"{', '.join(report['gpus'])}, unused" if report["gpus"] else "none found"
         return [["GPU", f"{seen}: {cuda['reason']}. {cuda['remedy']}."], built]
