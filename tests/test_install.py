@@ -34,7 +34,11 @@ def repository(scratch):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_it_exports_chats_and_serves(scratch, repository, checkpoints, tmp_path, own_home, origin):
+def test_it_exports_chats_and_serves(
+    scratch, repository, checkpoints, tmp_path, own_home, monkeypatch, origin
+):
+    if origin == "git":  # as on a machine without nvcc
+        monkeypatch.setenv("GEMKILN_CUDA", "OFF")
     tools = scratch / "clean env/bin"
     pip, gemkiln = [tools / "python", "-m", "pip"], tools / "gemkiln"
     package = f"git+{repository.as_uri()}"

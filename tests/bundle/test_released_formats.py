@@ -1,7 +1,8 @@
 """Bundles that released versions wrote must keep running. Never write these files again.
 
 Each archive holds tiny models with generated weights, and what they gave for the requests below:
-format 1 a DiffusionGemma at `q4` and `full`, and format 2 a Gemma 4 with a drafter at `full`.
+format 1 a DiffusionGemma at `q4` and `full`, and format 2 a Gemma 4 with a drafter at `full`. Format 3
+is a DiffusionGemma with a drafter at `q4` for CUDA, as the emulated GPU ran it.
 """
 
 import json
@@ -13,6 +14,7 @@ import pytest
 from PIL import Image
 
 from gemkiln import Appliance, Step
+from tests.support import emulated_gpu
 
 
 def first_step(bundle):
@@ -57,3 +59,17 @@ def test_format_2_gives_what_it_gave(tmp_path):
     with tarfile.open(Path(__file__).with_name("format-2.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     assert drafted_reply(tmp_path / "full") == json.loads((tmp_path / "full.json").read_text())
+
+
+# Another processor sums in another order, which can move a value in bf16 and then a router.
+def test_format_3_gives_what_it_gave(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("format-3.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    emulated_gpu.install(monkeypatch)
+    expected = json.loads((tmp_path / "q4.json").read_text())
+    step = first_step(tmp_path / "q4")
+    assert step.canvas == expected["canvas"]
+    assert np.mean(np.equal(step.draft, expected["draft"])) >= 0.8
+    with Appliance(tmp_path / "q4") as appliance:
+        reply = appliance.chat("Hello", mode="autoregressive", max_tokens=4, draft_tokens=2, seed=1)
+    assert reply.stats.drafts.drafted

@@ -77,7 +77,10 @@ def test_a_wrong_router_or_soft_embedding_fails(bundles, checkpoints, tmp_path, 
     save_file(tensors, source / "model.safetensors")
     export(str(source), tmp_path / "bundle", "q8")
     save_file(tensors | {name: -tensors[name]}, source / "model.safetensors")
-    assert "its routes are further" in str(verify(tmp_path / "bundle", source).exception)
+    first_steps = ["--canvases", "6", "--steps", "1"]  # later ones are too noisy to be sure of
+    assert "its routes are further" in str(
+        verify(tmp_path / "bundle", source, *first_steps).exception
+    )
     monkeypatch.setattr("gemkiln.runtime.head.DROPPED_MASS", 1.0)
     assert "its states are further" in str(
         verify(bundles("plain", "q8"), checkpoints("plain")).exception

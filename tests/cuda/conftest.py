@@ -28,6 +28,7 @@ def any_gpu(request, monkeypatch):
     request.getfixturevalue("real_gpu" if request.param in SWITCHES else "emulated")
     if switch := SWITCHES.get(request.param):
         monkeypatch.setenv(switch, "1")
+    return request.param
 
 
 @pytest.fixture(scope="session")

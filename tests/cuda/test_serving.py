@@ -23,6 +23,8 @@ def last(stream):
 
 
 def test_the_starter_answers_every_kind_of_request(any_gpu, monkeypatch):
+    if any_gpu == "emulated":  # nothing is captured there, but tensors take a replay's way
+        monkeypatch.setenv("GEMKILN_CUDA_GRAPHS", "1")
     # So that several canvases need several runs of the head.
     monkeypatch.setattr("gemkiln.runtime.cuda.plan.SAMPLED_ROWS", 40)
     with Watched("starter", context=512) as app:

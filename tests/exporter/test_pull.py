@@ -218,6 +218,7 @@ def test_unfinished_work_is_neither_lost_nor_used_for_anything_else(
 ):
     other = pull("diffusiongemma", "--precision", "full", "--dry-run", expect=1)
     assert re.search("--precision q4.*gemkiln rm diffusiongemma", other)
+    assert "--target cpu" in pull("diffusiongemma", "--target", "cuda", expect=1)
     with monkeypatch.context() as patch:
         patch.setattr("gemkiln_export.pull.transfer.LAYOUT_CODE", ["*.py"])
         assert "has changed since" in pull(expect=1)
@@ -378,6 +379,13 @@ def test_too_little_disk_or_memory_is_found_before_the_download(hub, assert_stor
     assert hub.weights_fetched() < hub.size / 50
     pull("diffusiongemma", "--target", "cpu")
     assert_stored()
+    assert default_model() == "starter"
+
+
+def test_a_pull_for_a_gpu_elsewhere_gives_the_bundle_that_export_gives(hub, bundles):
+    assert "no GPU can be used here" in pull("diffusiongemma", "--target", "cuda")
+    exported = open_bundle(bundles("wide", "q4", None, "cuda"))
+    assert open_bundle("diffusiongemma").manifest.files == exported.manifest.files
     assert default_model() == "starter"
 
 

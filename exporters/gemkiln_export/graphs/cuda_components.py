@@ -94,7 +94,9 @@ class CudaComponents(Components):
         b = self.b
         best, routes = b.node("TopK", [logits, [chosen]], 2, "", {})
         first, last = (b.op("Gather", best, [place], axis=1) for place in (0, chosen - 1))
-        kept = b.op("Where", b.op("Less", logits, last), PASSED_OVER, b.op("Sub", logits, first))
+        # NaN fails the comparison, and so never reaches the operator's own choice of experts.
+        is_chosen = b.op("GreaterOrEqual", logits, last)
+        kept = b.op("Where", is_chosen, b.op("Sub", logits, first), PASSED_OVER)
         return self.narrowed(kept), b.cast(routes, np.int32)
 
     def _stack(

@@ -54,10 +54,10 @@ class DeviceMemory:
         return array
 
     def copy(self, target: int, source: int, size: int, direction: int) -> None:
-        """The host's side is free once this returns: CUDA stages what it sends from there."""
+        """It waits for an upload too, which may otherwise read the host's side after it is freed."""
         if size:
             gpu.call("cudaMemcpyAsync", target, source, size, direction, self.stream)
-        if direction == TO_HOST:
+        if direction != ON_DEVICE:
             gpu.call("cudaStreamSynchronize", self.stream)
 
     def close(self) -> None:
