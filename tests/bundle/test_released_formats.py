@@ -1,8 +1,8 @@
 """Bundles that released versions wrote must keep running. Never write these files again.
 
 Each archive holds tiny models with generated weights, and what they gave for the requests below:
-format 1 a DiffusionGemma at `q4` and `full`, and format 2 a Gemma 4 with a drafter at `full`. Format 3
-is a DiffusionGemma with a drafter at `q4` for CUDA, as the emulated GPU ran it.
+format 1 a DiffusionGemma at `q4` and `full`, and format 2 a Gemma 4 with a drafter at `full`.
+Format 3 is a DiffusionGemma with a drafter at `q4` for CUDA, as the emulated GPU ran it.
 """
 
 import json

@@ -41,7 +41,7 @@ def test_auto_says_what_it_chose_and_why(bundles, bundle, monkeypatch):
     assert re.match("Running on the CPU, because .*driver", reason(bundles())[1])
     assert (
         "Running on the CPU, because"
-        in in_process("chat", bundles(), "-p", "Hi", "--max-tokens", 1).stderr
+        in in_process("chat", bundles(), "-p", "Hi", "--max-tokens", 1, "--max-steps", 1).stderr
     )
     emulated_gpu.install(monkeypatch)
     assert reason(bundles(), "cpu") == ("cpu", "Running on the CPU, as asked.")
@@ -214,7 +214,8 @@ def test_experts_that_fail_stop_the_start(emulated, bundle, monkeypatch):
 def test_without_built_kernels_the_bodies_run_and_a_warning_says_why(emulated, bundle, monkeypatch):
     monkeypatch.setattr(selftest, "built_kernels", tuple)
     monkeypatch.setattr(selftest, "kernel_build", lambda: "not built: no nvcc was found")
-    said = in_process("chat", bundle, "-p", "Hi", "--context", 64, "--max-tokens", 2).stderr
+    small = ["--context", 64, "--max-tokens", 2, "--max-steps", 1, "--memory-gb", 4]
+    said = in_process("chat", bundle, "-p", "Hi", *small).stderr
     assert "kernels were not built: no nvcc was found. Their standard-ONNX bodies run" in said
 
 

@@ -14,7 +14,8 @@ from tests.support.tools import lacking, run
 
 KILOBYTE = 1000
 # One layer of each kind at the published widths, so that a stray copy of states or logits is large.
-TWO_LAYERS = with_layers(FULL_SIZE, 2)
+FEW_EXPERTS = FULL_SIZE.text.model_copy(update={"experts": 16})
+TWO_LAYERS = with_layers(FULL_SIZE.model_copy(update={"text": FEW_EXPERTS}), 2)
 
 
 @pytest.fixture(scope="module")

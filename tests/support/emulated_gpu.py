@@ -25,7 +25,7 @@ from gemkiln_export.graphs.builder import Builder
 
 GPU = gpu.Gpu("Emulated GPU", capability=80, driver=13_000, integrated=False)
 # Little enough that a plan left to choose takes a small cache.
-MEMORY = Memory(total=2_000_000_000, available=1_950_000_000)
+MEMORY = Memory(total=2_000_000_000, available=1_850_000_000)
 
 
 class HostRuntime:

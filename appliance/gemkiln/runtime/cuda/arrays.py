@@ -54,7 +54,7 @@ class DeviceMemory:
         return array
 
     def copy(self, target: int, source: int, size: int, direction: int) -> None:
-        """It waits for an upload too, which may otherwise read the host's side after it is freed."""
+        """It waits for an upload too, which could otherwise read its source once that is freed."""
         if size:
             gpu.call("cudaMemcpyAsync", target, source, size, direction, self.stream)
         if direction != ON_DEVICE:
