@@ -10,7 +10,12 @@ from tests.support import small_models
 def private_home(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMKILN_HOME", str(tmp_path_factory.mktemp("home")))
-        for name in ("GEMKILN_ISA", "GEMKILN_CUDA_BODIES", "GEMKILN_CUDA_GRAPHS"):
+        for name in (
+            "GEMKILN_ISA",
+            "GEMKILN_SHORTCUTS",
+            "GEMKILN_CUDA_BODIES",
+            "GEMKILN_CUDA_GRAPHS",
+        ):
             patch.delenv(name, raising=False)
         if not pytestconfig.option.markexpr.startswith("gpu"):  # the others expect the CPU
             patch.setenv("CUDA_VISIBLE_DEVICES", "")

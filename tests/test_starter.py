@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from transformers import DiffusionGemmaForBlockDiffusion, Gemma4AssistantForCausalLM
 
+from benchmarks.shortcut_error import compare_on_starter
 from gemkiln import IMAGE_BUDGETS, Appliance, BundleError, starter
 from gemkiln.bundle.folder import open_bundle
 from gemkiln_export.export import export
@@ -60,6 +61,16 @@ def test_canvases_stop_adaptively_and_q4_takes_at_most_a_tenth_more_steps(marks)
     assert sum(mark.steps for mark in q4) <= 1.1 * sum(mark.steps for mark in full)
     assert all(2 * mark.canvases <= mark.steps < 48 * mark.canvases for mark in q4)
     assert max(mark.canvases for mark in q4) >= 3
+
+
+def test_the_shortcuts_change_no_step_by_a_hundredth_and_cost_no_reply_or_step(tmp_path):
+    export(str(starter.CHECKPOINT), tmp_path / "q4", "q4")
+    cases = [case for row in score.ROWS for case in score.held_out_cases(row, 3)]
+    figures = compare_on_starter(tmp_path / "q4", cases)
+    assert 0 < figures["worst_entropy_share"] <= 1
+    assert 0 < figures["worst_soft_embedding_share"] <= 1
+    assert figures["right"] >= figures["right_without"]
+    assert figures["steps"] <= figures["steps_without"]
 
 
 def test_an_unfamiliar_request_takes_more_steps_than_a_familiar_one(appliance):

@@ -22,7 +22,7 @@ endif()
 
 add_library(kernels OBJECT
   cpu/attention.cc cpu/draw.cc cpu/experts.cc cpu/heads.cc cpu/linear.cc cpu/logits.cc
-  cpu/sample.cc cpu/soft_embedding.cc simd/dispatch.cc simd/scalar.cc)
+  cpu/sample.cc cpu/screen.cc cpu/shortcuts.cc cpu/soft_embedding.cc simd/dispatch.cc simd/scalar.cc)
 target_include_directories(kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 
 function(add_instruction_set source)
@@ -35,8 +35,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(simd/avx2.cc -mavx2 -mfma)
   add_instruction_set(simd/avx512.cc ${avx512})
   add_instruction_set(simd/avx512_bf16.cc ${avx512} -mavx512bf16)
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles("int main() { asm(\"{vex} vpdpbusd %ymm0, %ymm1, %ymm2\"); }" AVX_VNNI)
+  if(AVX_VNNI)
+    add_instruction_set(simd/avx_vnni.cc -mavx2 -mfma)
+    target_compile_definitions(kernels PRIVATE GEMKILN_AVX_VNNI)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(simd/neon.cc -march=armv8.2-a+dotprod)
+  add_instruction_set(simd/i8mm.cc -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 add_library(gemkiln_ops MODULE

@@ -1,5 +1,7 @@
 // Runs every operation with each instruction set that this processor has, against the scalar twin.
 // It needs no ONNX Runtime, so it also runs under an emulator and under the sanitizers.
+#include <array>
+#include <climits>
 #include <cmath>
 #include <cstdio>
 #include <random>
@@ -102,12 +104,12 @@ Floats check_attention(const Machine& machine) {
   return out;
 }
 
-template <typename T>
+template <typename T, int Spread = 1>
 Floats check_sample(const Machine& machine) {
   constexpr int kRows = 35, kTokens = 1100, kWidth = 150;
   const std::vector<T> table = normal<T>(kTokens * kWidth, 0.3f);
-  Floats hidden, temperature(kRows, 0.8f), top_p(kRows, 1), dropped(kRows, 0);
-  for (const Bf16 value : normal<Bf16>(kRows * kWidth)) hidden.push_back(to_float(value));
+  Floats hidden, temperature(kRows, 0.8f), top_p(kRows, 1), dropped(kRows, 1e-3f);
+  for (const Bf16 value : normal<Bf16>(kRows * kWidth, Spread)) hidden.push_back(to_float(value));
   std::vector<int32_t> top_k(kRows), argmax(kRows), drawn(kRows);
   std::vector<uint64_t> counters(kRows);
   for (int row = 0; row < kRows; ++row) {
@@ -151,6 +153,7 @@ struct Check {
   Floats (*run)(const Machine&);
   // Wider where a value in between is rounded to int8 or bf16, and may round either way.
   float tolerance;
+  Shortcuts shortcuts = {};
 };
 
 constexpr Check kChecks[] = {
@@ -163,16 +166,42 @@ constexpr Check kChecks[] = {
     {"attention bf16", check_attention<Bf16>, 1e-2f},
     {"attention fp32", check_attention<float>, 1e-5f},
     {"sample bf16", check_sample<Bf16>, 1e-4f},
+    {"sample, screened",
+     check_sample<Bf16, 2>,
+     1e-3f,
+     {.int8_head = true, .sparse_embedding = true}},
+    {"sample, in pairs", check_sample<Bf16>, 2e-3f, {.bf16_head = true, .bf16_embedding = true}},
+    {"attention, in pairs", check_attention<Bf16>, 3e-2f, {.bf16_attention = true}},
     {"sample fp32", check_sample<float>, 1e-4f},
     {"next token bf16", check_next_token<Bf16>, 1e-4f},
     {"next token fp32", check_next_token<float>, 1e-4f},
 };
 
-Floats run(const Check& check, const Kernels& kernels) {
+// For many threads the work is cut finer, and its tasks are run backwards.
+Floats run(const Check& check, const Kernels& kernels, int threads = 1) {
   generator.seed(1);
-  return check.run({kernels, [](int count, const Task& task) {
-                      for (int index = 0; index < count; ++index) task(index);
-                    }});
+  const auto parallel = [&](int count, const Task& task) {
+    for (int index = 0; index < count; ++index) task(threads > 1 ? count - 1 - index : index);
+  };
+  return check.run({kernels, parallel, check.shortcuts, threads});
+}
+
+// The fewest tasks in any stage of a layer's products at the published sizes. None is run.
+int fewest_tasks(int threads) {
+  constexpr int kRows = 256, kWidth = 2816, kPanels = kWidth / kPanel;
+  int fewest = INT_MAX;
+  const Kernels kernels = scalar_kernels();
+  const Machine machine{
+      kernels, [&](int count, const Task&) { fewest = std::min(fewest, count); }, {}, threads};
+  linear(machine, nullptr, kRows, kWidth, {nullptr, Format::kBf16, 4, kPanels}, 128, nullptr);
+  for (const auto [experts, top_k, blocks] : {std::array{1, 1, 66}, std::array{128, 8, 22}}) {
+    std::vector<Choice> choices(kRows * top_k);
+    for (size_t i = 0; i < choices.size(); ++i) choices[i] = {int(i % experts), 1};
+    const Matrix gate_up{nullptr, Format::kInt4, 2 * blocks, kPanels},
+        down{nullptr, Format::kInt4, kPanels, blocks};
+    mix_experts(machine, nullptr, kRows, kWidth, {gate_up, down, experts}, choices, top_k, nullptr);
+  }
+  return fewest;
 }
 
 }  // namespace
@@ -181,9 +210,22 @@ Floats run(const Check& check, const Kernels& kernels) {
 int main() {
   using namespace gemkiln;
   int failures = 0;
+  if (fewest_tasks(64) < 2 * 64) {
+    std::fprintf(stderr, "a stage has %d tasks for 64 threads\n", fewest_tasks(64));
+    ++failures;
+  }
+  std::vector<Floats> due;
+  for (const Check& check : kChecks) due.push_back(run(check, scalar_kernels()));
   for (const Kernels& kernels : supported_kernels()) {
+    const bool twin = &kernels == &supported_kernels().back();
     for (const Check& check : kChecks) {
-      const Floats expected = run(check, scalar_kernels()), actual = run(check, kernels);
+      // The twin is held against itself, so for it only the cut into tasks can differ.
+      const Floats &expected = due[&check - kChecks], actual = run(check, kernels, 64);
+      const bool fastest = &kernels == &supported_kernels().front();
+      if (twin ? actual != expected : fastest && actual != run(check, kernels)) {
+        std::fprintf(stderr, "%s, %s: the thread count matters\n", kernels.name, check.name);
+        ++failures;
+      }
       for (size_t i = 0; i < expected.size(); ++i) {
         if (std::abs(actual[i] - expected[i]) <= check.tolerance) continue;
         std::fprintf(stderr, "%s, %s, element %zu: %g where %g is due\n", kernels.name, check.name,

@@ -3,6 +3,7 @@ import pytest
 from scipy.special import softmax
 
 from gemkiln.bundle.contract import PAGE_TOKENS as PAGE
+from gemkiln.runtime.sessions import instruction_sets
 from tests.support.operators import BF16, run_operator
 
 cache_types = pytest.mark.parametrize("dtype", [np.float32, BF16], ids=["fp32", "bf16"])
@@ -72,6 +73,25 @@ def test_the_kernel_is_masked_softmax_attention(instruction_set, dtype, shape):
     assert_matches(Batch(*shape, dtype))
 
 
+@pytest.mark.parametrize("shape", [(4, 2, 256), (8, 1, 512), (3, 3, 72), (2, 1, 7), (1, 1, 40)])
+def test_bf16_products_only_round_the_queries_and_the_weights(shape):
+    batch = Batch(*shape, BF16)
+    mixed, _ = batch.run(shortcuts="bf16_attention")
+    if instruction_sets()[0] == "avx512-bf16":
+        batch.queries = batch.queries.astype(BF16).astype(np.float32)
+    error = mixed - batch.expected()[0]
+    # Each weight is within 2^-8 of its value, and so is their total.
+    assert np.abs(error).max() <= 2**-7 * np.abs(batch.fresh).max()
+    assert np.linalg.norm(error) <= 2**-9 * np.linalg.norm(mixed)
+
+
+def test_with_bf16_products_a_nan_reaches_only_the_rows_that_see_it():
+    batch = Batch(2, 1, 8, BF16)
+    batch.fresh[0, 120] = np.nan
+    mixed, _ = batch.run(shortcuts="bf16_attention")
+    assert np.flatnonzero(np.isnan(mixed).any(axis=1)).tolist() == [*range(100, 170)]
+
+
 def in_8_bits(x):
     """Codes and scales, a scale for each head of each token."""
     peaks = np.abs(x).max(-1, keepdims=True)
@@ -114,13 +134,15 @@ def test_the_standard_body_is_the_same_function(dtype):
     assert_matches(Batch(4, 2, 24, dtype), kernels=False)
 
 
-@cache_types
+@pytest.mark.parametrize(
+    "dtype, shortcuts", [(np.float32, "none"), (BF16, "none"), (BF16, "bf16_attention")]
+)
 @pytest.mark.parametrize("cut", [1, 27, 28, 40])
-def test_rows_are_bitwise_the_same_in_any_chunking(instruction_set, dtype, cut):
+def test_rows_are_bitwise_the_same_in_any_chunking(instruction_set, dtype, shortcuts, cut):
     batch = Batch(4, 2, 40, dtype)
-    whole, _ = batch.run()
-    first, slots = batch.run(slice(0, cut), threads=1)
-    second, _ = batch.run(slice(cut, 100), slots, threads=3)
+    whole, _ = batch.run(shortcuts=shortcuts)
+    first, slots = batch.run(slice(0, cut), threads=1, shortcuts=shortcuts)
+    second, _ = batch.run(slice(cut, 100), slots, threads=3, shortcuts=shortcuts)
     np.testing.assert_array_equal(np.concatenate([first, second]), whole[:100])
 
 

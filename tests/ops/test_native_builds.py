@@ -44,7 +44,12 @@ def test_each_instruction_set_here_matches_the_scalar_twin(host_check):
 
 
 @pytest.mark.parametrize(
-    "cpu, sets", [("neoverse-n1", ["neon", "scalar"]), ("cortex-a53", ["scalar"])]
+    "cpu, sets",
+    [
+        ("max", ["i8mm", "neon", "scalar"]),
+        ("neoverse-n1", ["neon", "scalar"]),
+        ("cortex-a53", ["scalar"]),
+    ],
 )
 def test_the_arm_build_dispatches_and_matches_the_scalar_twin(arm_check, cpu, sets):
     assert run(program("qemu-aarch64"), "-cpu", cpu, arm_check).stdout.split() == sets

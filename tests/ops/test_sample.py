@@ -8,10 +8,17 @@ from gemkiln.runtime import noise
 from gemkiln.runtime.head import DROPPED_MASS
 from tests.support.operators import BF16, run_operator
 
+USUAL_SHORTCUTS = ""
+
 
 def sample(hidden, table, *, cap=30.0, bf16=0, counters=None, kernels=True, threads=2, **given):
     rows = len(hidden)
     settings = {"temperature": 0.7, "draw": 0.7, "top_k": 0, "top_p": 1, "dropped": 0} | given
+    options = {
+        "kernels": kernels,
+        "threads": threads,
+        "shortcuts": given.get("shortcuts", USUAL_SHORTCUTS),
+    }
 
     def column(name, dtype=np.float32):
         return np.broadcast_to(np.asarray(settings[name], dtype), rows)
@@ -21,9 +28,7 @@ def sample(hidden, table, *, cap=30.0, bf16=0, counters=None, kernels=True, thre
     inputs = [hidden, table, column("temperature"), column("draw"), column("top_k", np.int32)]
     inputs += [column("top_p"), counters, column("dropped")]
     types = [np.int32, np.int32, np.float32, np.float32]
-    return run_operator(
-        "Sample", inputs, types, soft_cap=cap, allow_bf16=bf16, kernels=kernels, threads=threads
-    )
+    return run_operator("Sample", inputs, types, soft_cap=cap, allow_bf16=bf16, **options)
 
 
 def problem(rows, tokens, width, dtype=np.float32, spread=4.0):
@@ -60,7 +65,43 @@ def test_the_soft_cap_is_an_attribute(kernels, cap):
 
 def test_bf16_products_only_round_the_hidden_states(instruction_set):
     hidden, table = problem(70, 1031, 54, BF16)
-    assert_exact(hidden.astype(BF16).astype(np.float32), table, bf16=1)
+    assert_exact(hidden.astype(BF16).astype(np.float32), table, bf16=1, shortcuts="bf16_head")
+
+
+def test_without_shortcuts_nothing_is_rounded_or_dropped(instruction_set):
+    assert_exact(*problem(9, 9000, 54, BF16), bf16=1, dropped=0.01, shortcuts="none")
+
+
+def awkward_problem(tokens):
+    """From flat rows to sure ones, with outlier channels, uneven embeddings and a common mean."""
+    hidden, table = problem(48, tokens, 150, spread=1)
+    random = np.random.default_rng(0)
+    hidden[::2, random.choice(150, 3)] *= 8
+    hidden *= np.geomspace(0.05, 12, 48, dtype=np.float32)[:, None]
+    table = table * random.lognormal(0, 0.2, (tokens, 1)) + 0.3 * table[0]
+    return hidden, table.astype(BF16), np.resize([0.4, 0.6, 0.8], 48)
+
+
+@pytest.mark.parametrize(
+    "shortcuts", ["int8_head", "bf16_head", "sparse_embedding", "bf16_embedding", USUAL_SHORTCUTS]
+)
+def test_a_shortcut_keeps_entropy_and_soft_embedding_within_one_percent(instruction_set, shortcuts):
+    hidden, table, temperature = awkward_problem(20_001)
+    options = {"bf16": 1, "dropped": DROPPED_MASS, "temperature": temperature, "draw": temperature}
+    exact, quick = (sample(hidden, table, shortcuts=s, **options) for s in ("none", shortcuts))
+    assert exact[2].min() < 0.05 and exact[2].max() > 9.5
+    np.testing.assert_array_equal(quick[0], exact[0])
+    assert (quick[1] == exact[1]).mean() > 0.95
+    assert (np.abs(quick[2] - exact[2]) <= np.maximum(0.01 * exact[2], 0.0005)).all()
+    errors = np.linalg.norm(quick[3] - exact[3], axis=1) / np.linalg.norm(exact[3], axis=1)
+    assert errors.max() <= 0.01
+    taken = instruction_set == "avx512-bf16" or not shortcuts.startswith("bf16")
+    assert errors.any() == taken
+
+
+def test_an_unknown_shortcut_is_refused():
+    with pytest.raises(Exception, match=r"GEMKILN_SHORTCUTS.*fast"):
+        sample(*problem(1, 5, 3), shortcuts="int8_head,fast")
 
 
 SHAPINGS = [
@@ -128,18 +169,19 @@ def test_the_soft_embedding_drops_no_more_mass_than_allowed(instruction_set, spr
 
 def test_a_row_is_bitwise_the_same_in_any_company(instruction_set):
     hidden, table = problem(270, 3000, 48, BF16)
+    hidden[::3] /= 8  # flat rows take other paths
     counters = noise.counters(5, "draw", 2, range(270))
     options = {"bf16": 1, "dropped": DROPPED_MASS}
     together = sample(hidden, table, counters=counters, threads=3, **options)
-    for rows in (slice(7, 8), slice(240, 270)):
+    for rows in (slice(6, 7), slice(7, 8), slice(240, 270)):
         alone = sample(hidden[rows], table, counters=counters[rows], threads=1, **options)
         for part, whole in zip(alone, together, strict=True):
             np.testing.assert_array_equal(part, whole[rows])
 
 
-@pytest.mark.parametrize("shaping", [{}, {"top_k": 3, "top_p": 0.5}], ids=str)
+@pytest.mark.parametrize("shaping", [{}, {"top_k": 3, "top_p": 0.5}, {"bf16": 1}], ids=str)
 def test_nan_shows_in_that_rows_entropy_and_ids_stay_valid(instruction_set, shaping):
-    hidden, table = problem(3, 700, 16)
+    hidden, table = problem(3, 700, 16, BF16 if "bf16" in shaping else np.float32)
     hidden[1, 2] = np.nan
     argmax, drawn, entropy, _ = sample(hidden, table, dropped=DROPPED_MASS, **shaping)
     assert np.isnan(entropy).tolist() == [False, True, False]

@@ -1,6 +1,8 @@
 """Runs one of our operators in ONNX Runtime."""
 
 import ctypes
+import os
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +18,9 @@ from gemkiln_export.weights.packing import BLOCK, PANEL, Format
 BF16 = ml_dtypes.bfloat16
 
 
-def run_operator(name, inputs, output_types, *, kernels=True, threads=2, **attributes):
+def run_operator(
+    name, inputs, output_types, *, kernels=True, threads=2, shortcuts="none", **attributes
+):
     inputs = [np.ascontiguousarray(array) for array in inputs]
     types = [ir.DataType.from_numpy(array.dtype) for array in inputs]
     values = [ir.val(f"in{i}", types[i], array.shape) for i, array in enumerate(inputs)]
@@ -28,9 +32,10 @@ def run_operator(name, inputs, output_types, *, kernels=True, threads=2, **attri
     model = ir.Model(
         builder.graph, ir_version=IR_VERSION, functions=[attention_body(), sample_body()]
     )
-    session = create_session(
-        ir.to_proto(model).SerializeToString(), threads=threads, kernels=kernels
-    )
+    with mock.patch.dict(os.environ, GEMKILN_SHORTCUTS=shortcuts):
+        session = create_session(
+            ir.to_proto(model).SerializeToString(), threads=threads, kernels=kernels
+        )
     feeds = {
         f"in{i}": onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(types[i]))
         for i, array in enumerate(inputs)

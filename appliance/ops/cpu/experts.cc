@@ -2,11 +2,14 @@
 
 #include <cmath>
 #include <numeric>
+#include <span>
 
 namespace gemkiln {
 namespace {
 
 constexpr int kPanelsPerTask = 2;
+// The experts are summed in this many teams, which fixes the order of additions.
+constexpr int kTeams = 4;
 
 // A slot is one choice of one row. Slots are sorted by expert, and a group is a run of them.
 struct Group {
@@ -21,14 +24,14 @@ struct Slots {
   std::vector<Group> groups;
 };
 
-Slots sort_by_expert(const std::vector<Choice>& choices, int experts, int top_k) {
+Slots sort_by_expert(const std::vector<Choice>& choices, int experts, int top_k, int height) {
   std::vector<int> next(experts + 1);
   for (const Choice& choice : choices) ++next[choice.expert + 1];
   std::partial_sum(next.begin(), next.end(), next.begin());
   Slots slots{std::vector<int>(choices.size()), std::vector<float>(choices.size()), {}};
   for (int expert = 0; expert < experts; ++expert) {
-    for (int first = next[expert]; first < next[expert + 1]; first += kRowTile) {
-      slots.groups.push_back({size_t(expert), first, std::min(kRowTile, next[expert + 1] - first)});
+    for (int first = next[expert]; first < next[expert + 1]; first += height) {
+      slots.groups.push_back({size_t(expert), first, std::min(height, next[expert + 1] - first)});
     }
   }
   for (size_t i = 0; i < choices.size(); ++i) {
@@ -69,35 +72,59 @@ void expand(const Machine& machine, const Activations& input, const Slots& slots
   });
 }
 
-// A task owns some columns of every row and adds the experts in order: no two threads share a sum.
-void contract(const Machine& machine, const Activations& inner, const Slots& slots, int panels,
-              int rows, int width, float* out) {
-  constexpr int kColumns = kPanelsPerTask * kPanel;
-  machine.for_ranges(panels, kPanelsPerTask, [&](int begin, int end) {
-    thread_local Scratch scratch;
-    float* sums = scratch.take<float>(size_t(rows) * kColumns);
-    std::fill_n(sums, size_t(rows) * kColumns, 0.0f);
-    for (size_t g = 0; g < slots.groups.size(); ++g) {
-      const Group& group = slots.groups[g];
-      const size_t following = slots.groups[(g + 1) % slots.groups.size()].expert * panels + begin;
-      int listed[kRowTile];
-      std::iota(listed, listed + group.count, group.first);
-      for (int panel = begin; panel < end; ++panel) {
-        const size_t index = group.expert * panels + panel;
-        alignas(64) float tile[kRowTile * kPanel];
-        inner.multiply(listed, group.count, index, panel + 1 < end ? index + 1 : following, tile);
-        for (int i = 0; i < group.count; ++i) {
-          float* sum = sums + size_t(slots.rows[listed[i]]) * kColumns + (panel - begin) * kPanel;
-          const float weight = slots.weights[listed[i]];
-          for (int column = 0; column < kPanel; ++column) {
-            sum[column] += weight * tile[i * kPanel + column];
-          }
+// Adds some groups, in order, to sums[row][kPanelsPerTask * kPanel] for panels [begin, end).
+void add_groups(const Activations& inner, const Slots& slots, std::span<const Group> groups,
+                int panels, int begin, int end, float* sums) {
+  for (size_t g = 0; g < groups.size(); ++g) {
+    const Group& group = groups[g];
+    const size_t following = g + 1 < groups.size() ? groups[g + 1].expert * panels + begin
+                                                   : groups[0].expert * panels + end % panels;
+    int listed[kRowTile];
+    std::iota(listed, listed + group.count, group.first);
+    for (int panel = begin; panel < end; ++panel) {
+      const size_t index = group.expert * panels + panel;
+      alignas(64) float tile[kRowTile * kPanel];
+      inner.multiply(listed, group.count, index, panel + 1 < end ? index + 1 : following, tile);
+      for (int i = 0; i < group.count; ++i) {
+        float* sum =
+            sums + (size_t(slots.rows[listed[i]]) * kPanelsPerTask + panel - begin) * kPanel;
+        const float weight = slots.weights[listed[i]];
+        for (int column = 0; column < kPanel; ++column) {
+          sum[column] += weight * tile[i * kPanel + column];
         }
       }
     }
-    const int kept = std::min(kColumns, width - begin * kPanel);
-    for (size_t row = 0; row < size_t(rows); ++row) {
-      std::copy_n(sums + row * kColumns, kept, out + row * width + begin * kPanel);
+  }
+}
+
+// A task owns one team's sums for some columns of every row: no two threads share a sum, and a
+// thread's consecutive tasks find the team's activations in its cache.
+void contract(const Machine& machine, const Activations& inner, const Slots& slots, int experts,
+              int panels, int rows, int width, float* out) {
+  constexpr int kColumns = kPanelsPerTask * kPanel;
+  const int strips = divide_up(panels, kPanelsPerTask);
+  const size_t size = size_t(rows) * kColumns;
+  thread_local Scratch scratch;
+  float* partial = scratch.take<float>(kTeams * strips * size);
+  const auto team_of = [&](const Group& group) { return int(group.expert * kTeams / experts); };
+  machine.parallel(kTeams * strips, [&](int task) {
+    const int begin = task % strips * kPanelsPerTask;
+    std::fill_n(partial + task * size, size, 0.0f);
+    add_groups(inner, slots, std::ranges::equal_range(slots.groups, task / strips, {}, team_of),
+               panels, begin, std::min(panels, begin + kPanelsPerTask), partial + task * size);
+  });
+  machine.for_rows(rows, [&](size_t begin, size_t end) {
+    for (int strip = 0; strip < strips; ++strip) {
+      const int kept = std::min(kColumns, width - strip * kColumns);
+      for (size_t row = begin; row < end; ++row) {
+        const float* parts = partial + strip * size + row * kColumns;
+        float* __restrict sums = out + row * width + strip * kColumns;
+        for (int column = 0; column < kept; ++column) {
+          float sum = 0;
+          for (int team = 0; team < kTeams; ++team) sum += parts[team * strips * size + column];
+          sums[column] = sum;
+        }
+      }
     }
   });
 }
@@ -107,7 +134,7 @@ void contract(const Machine& machine, const Activations& inner, const Slots& slo
 std::vector<Choice> route(const Machine& machine, const float* logits, const float* expert_scales,
                           int rows, int experts, int top_k) {
   std::vector<Choice> choices(size_t(rows) * top_k);
-  machine.for_ranges(rows, 32, [&](int begin, int end) {
+  machine.for_rows(rows, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
       Choice* top = &choices[size_t(row) * top_k];
       choose_top(logits + size_t(row) * experts, experts, top_k, top);
@@ -125,12 +152,18 @@ void mix_experts(const Machine& machine, const float* x, int rows, int width,
                  float* out) {
   static_assert(kPanel == kBlock, "one panel of gates becomes one block of the down projection");
   thread_local Scratch input_scratch, inner_scratch;
-  const Slots slots = sort_by_expert(choices, weights.experts, top_k);
+  const int height = machine.piece(choices.size(), weights.down.blocks, kRowTile, 16);
+  const Slots slots = sort_by_expert(choices, weights.experts, top_k, height);
   const Activations input(machine.kernels, weights.gate_up, rows, input_scratch);
   const Activations inner(machine.kernels, weights.down, choices.size(), inner_scratch);
   input.store_all(machine, x, rows, width);
   expand(machine, input, slots, weights.down.blocks, inner);
-  contract(machine, inner, slots, weights.down.panels, rows, width, out);
+  const auto whole = [](const Choice& choice) { return choice.weight == 1; };
+  if (weights.experts == 1 && std::ranges::all_of(choices, whole)) {
+    inner.multiply_all(machine, rows, width, out);
+  } else {
+    contract(machine, inner, slots, weights.experts, weights.down.panels, rows, width, out);
+  }
 }
 
 }  // namespace gemkiln

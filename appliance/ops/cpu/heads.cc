@@ -27,7 +27,7 @@ void split_heads(const Machine& machine, const HeadInputs& in, int rows, const H
   const size_t query_width = shape.heads * shape.size, key_width = shape.kv_heads * shape.size;
   const size_t width = query_width + key_width * (in.has_values ? 2 : 1);
   const int angles = rotation.axes * rotation.pairs;
-  machine.for_ranges(rows, 4, [&](int begin, int end) {
+  machine.for_rows(rows, [&](int begin, int end) {
     thread_local Scratch scratch;
     float* cosines = scratch.take<float>(2 * angles);
     float* sines = cosines + angles;

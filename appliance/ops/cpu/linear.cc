@@ -49,7 +49,7 @@ void Activations::store(int row, int first_block, const float* values, int width
 }
 
 void Activations::store_all(const Machine& machine, const float* x, int rows, int width) const {
-  machine.for_ranges(rows, 8, [&](int begin, int end) {
+  machine.for_rows(rows, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) store(row, 0, x + size_t(row) * width, width);
   });
 }
@@ -80,24 +80,29 @@ void Activations::multiply(const int* rows, int count, size_t panel, size_t next
   }
 }
 
-void linear(const Machine& machine, const float* x, int rows, int width, const Matrix& matrix,
-            int columns, float* out) {
-  thread_local Scratch scratch;
-  const Activations input(machine.kernels, matrix, rows, scratch);
-  input.store_all(machine, x, rows, width);
+void Activations::multiply_all(const Machine& machine, int rows, int columns, float* out) const {
+  const int panels = matrix_.panels, height = machine.piece(rows, panels, kRowTile, 4);
   // A thread's consecutive tasks share their rows and walk along the weights.
-  machine.parallel(divide_up(rows, kRowTile) * matrix.panels, [&](int task) {
-    const int first = task / matrix.panels * kRowTile, panel = task % matrix.panels;
-    const int count = std::min(kRowTile, rows - first);
+  machine.parallel(divide_up(rows, height) * panels, [&](int task) {
+    const int first = task / panels * height, panel = task % panels;
+    const int count = std::min(height, rows - first);
     int listed[kRowTile];
     std::iota(listed, listed + count, first);
     alignas(64) float tile[kRowTile * kPanel];
-    input.multiply(listed, count, panel, (panel + 1) % matrix.panels, tile);
+    multiply(listed, count, panel, (panel + 1) % panels, tile);
     const int kept = std::min(kPanel, columns - panel * kPanel);
     for (int i = 0; i < count; ++i) {
       std::copy_n(tile + i * kPanel, kept, out + size_t(first + i) * columns + panel * kPanel);
     }
   });
+}
+
+void linear(const Machine& machine, const float* x, int rows, int width, const Matrix& matrix,
+            int columns, float* out) {
+  thread_local Scratch scratch;
+  const Activations input(machine.kernels, matrix, rows, scratch);
+  input.store_all(machine, x, rows, width);
+  input.multiply_all(machine, rows, columns, out);
 }
 
 }  // namespace gemkiln

@@ -36,6 +36,8 @@ class Activations {
 
   // out[count][kPanel] = the listed rows (at most kRowTile) times one panel.
   void multiply(const int* rows, int count, size_t panel, size_t next_panel, float* out) const;
+  // out[rows][columns] = every row times the whole matrix.
+  void multiply_all(const Machine& machine, int rows, int columns, float* out) const;
 
  private:
   const Kernels& kernels_;

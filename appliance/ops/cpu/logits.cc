@@ -2,26 +2,57 @@
 // packed into panels, the table's rows are broadcast, and each tile is transposed on the way out.
 #include "cpu/logits.h"
 
+#include <cmath>
+
 #include "simd/bf16.h"
 
 namespace gemkiln {
 namespace {
 
 constexpr int kTokensPerTask = 64;
+using Rows = std::span<const int>;
 
 // Panels of [width / Group][kPanel][Group].
 template <typename T, int Group>
-const T* pack_hidden(const Machine& machine, const float* hidden, int rows, int width) {
+const T* pack_hidden(const Machine& machine, const float* hidden, Rows rows, int width) {
   thread_local Scratch scratch;
-  T* packed = scratch.take<T>(size_t(round_up(rows, kPanel)) * width);
-  machine.for_ranges(rows, kPanel, [&](int begin, int end) {
+  T* packed = scratch.take<T>(size_t(round_up(rows.size(), kPanel)) * width);
+  machine.for_ranges(rows.size(), kPanel, [&](int begin, int end) {
     T* panel = packed + size_t(begin) * width;
     std::fill_n(panel, kPanel * width, T{});
     for (int row = begin; row < end; ++row) {
       for (int i = 0; i < width; ++i) {
         panel[(i / Group * kPanel + row - begin) * Group + i % Group] =
-            round_to<T>(hidden[size_t(row) * width + i]);
+            round_to<T>(hidden[size_t(rows[row]) * width + i]);
       }
+    }
+  });
+  return packed;
+}
+
+void quantize_column(const float* x, int count, int column, WeightBlock<8>& block) {
+  float peak = 0, poison = 0;
+  for (int i = 0; i < count; ++i) peak = std::max(peak, std::abs(x[i])), poison += x[i] * 0;
+  // The margin keeps a scale that rounds down from clipping the largest value.
+  block.scales[column] = round_to<Bf16>(peak * (1.004f / 127) + poison);
+  const float scale = to_float(block.scales[column]);
+  for (int i = 0; i < kBlock; ++i) {
+    const long code = i < count && scale > 1e-30f ? std::lrint(x[i] / scale) : 0;
+    block.codes[i / 4][column * 4 + i % 4] = code + block.kZero;
+  }
+}
+
+const WeightBlock<8>* quantize_hidden(const Machine& machine, const float* hidden, Rows rows,
+                                      int width) {
+  const int blocks = divide_up(width, kBlock), panels = divide_up(rows.size(), kPanel);
+  thread_local Scratch scratch;
+  WeightBlock<8>* packed = scratch.take<WeightBlock<8>>(size_t(panels) * blocks);
+  machine.parallel(panels * blocks, [&](int task) {
+    const int first = task / blocks * kPanel, input = task % blocks * kBlock;
+    packed[task] = {};
+    for (int column = 0; column < std::min<int>(kPanel, rows.size() - first); ++column) {
+      quantize_column(hidden + size_t(rows[first + column]) * width + input,
+                      std::min(kBlock, width - input), column, packed[task]);
     }
   });
   return packed;
@@ -29,14 +60,13 @@ const T* pack_hidden(const Machine& machine, const float* hidden, int rows, int 
 
 // `product(first_row, tile)` fills tile[tokens][kPanel].
 template <typename Product>
-void fill_logits(int rows, int tokens, float* logits, size_t stride, const Product& product) {
+void fill_logits(Rows rows, int tokens, float* logits, size_t stride, const Product& product) {
   alignas(64) float tile[kTokensPerTask * kPanel];
-  for (int first = 0; first < rows; first += kPanel) {
-    product(size_t(first), tile);
-    for (int row = first; row < std::min(rows, first + kPanel); ++row) {
-      for (int token = 0; token < tokens; ++token) {
-        logits[row * stride + token] = tile[token * kPanel + row - first];
-      }
+  for (size_t first = 0; first < rows.size(); first += kPanel) {
+    product(first, tile);
+    for (size_t row = first; row < std::min(rows.size(), first + kPanel); ++row) {
+      float* out = logits + rows[row] * stride;
+      for (int token = 0; token < tokens; ++token) out[token] = tile[token * kPanel + row - first];
     }
   }
 }
@@ -50,32 +80,72 @@ const float* as_floats(const Kernels& kernels, const Table& table, size_t first,
   return wide;
 }
 
-}  // namespace
-
-void compute_logits(const Machine& machine, const float* hidden, int rows, const Table& table,
-                    bool allow_bf16, float* logits, size_t stride) {
+// Each task quantises its own tokens, so there is no second table.
+void in_int8(const Machine& machine, const float* hidden, Rows rows, const Table& table,
+             float* logits, size_t stride) {
   const Kernels& kernels = machine.kernels;
-  const int width = table.width;
-  if (allow_bf16 && table.bf16 && kernels.product_pairs && width % 2 == 0) {
-    const Bf16* packed = pack_hidden<Bf16, 2>(machine, hidden, rows, width);
-    machine.for_ranges(table.tokens, kTokensPerTask, [&](int begin, int end) {
-      const Bf16* tokens = static_cast<const Bf16*>(table.data) + size_t(begin) * width;
-      fill_logits(rows, end - begin, logits + begin, stride, [&](size_t first, float* tile) {
-        kernels.product_pairs(tokens, width, end - begin, packed + first * width, width, tile);
-      });
+  const int width = table.width, blocks = divide_up(width, kBlock);
+  const WeightBlock<8>* packed = quantize_hidden(machine, hidden, rows, width);
+  machine.for_ranges(table.tokens, kTokensPerTask, [&](int begin, int end) {
+    thread_local Scratch wide_scratch, code_scratch;
+    float* wide = wide_scratch.take<float>(blocks * kBlock);
+    ActivationBlock* codes = code_scratch.take<ActivationBlock>(kTokensPerTask * blocks);
+    std::fill(wide + width, wide + blocks * kBlock, 0.0f);
+    const Bf16* source = static_cast<const Bf16*>(table.data) + size_t(begin) * width;
+    const ActivationBlock* tokens[kTokensPerTask];
+    for (int token = 0; token < end - begin; ++token, source += width, codes += blocks) {
+      kernels.widen(source, width, wide);
+      kernels.quantize(wide, blocks, WeightBlock<8>::kZero, codes);
+      tokens[token] = codes;
+    }
+    fill_logits(rows, end - begin, logits + begin, stride, [&](size_t first, float* tile) {
+      // The next task's tokens are fetched meanwhile, a panel's worth at a time.
+      const size_t panel = first / kPanel * blocks;
+      const size_t ahead = panel * sizeof(WeightBlock<8>) / sizeof(Bf16);
+      const bool fetches =
+          end + 2 * kTokensPerTask <= table.tokens && ahead < size_t(kTokensPerTask) * width;
+      const void* next = fetches ? static_cast<const void*>(source + ahead) : packed + panel;
+      kernels.product_int8(tokens, end - begin, packed + panel, blocks, tile, next);
     });
-    return;
-  }
+  });
+}
+
+void in_bf16(const Machine& machine, const float* hidden, Rows rows, const Table& table,
+             float* logits, size_t stride) {
+  const int width = table.width;
+  const Bf16* packed = pack_hidden<Bf16, 2>(machine, hidden, rows, width);
+  machine.for_ranges(table.tokens, kTokensPerTask, [&](int begin, int end) {
+    const Bf16* tokens = static_cast<const Bf16*>(table.data) + size_t(begin) * width;
+    fill_logits(rows, end - begin, logits + begin, stride, [&](size_t first, float* tile) {
+      machine.kernels.pairs->product(tokens, width, end - begin, packed + first * width, width,
+                                     kPanel, tile, kPanel, false);
+    });
+  });
+}
+
+void in_float(const Machine& machine, const float* hidden, Rows rows, const Table& table,
+              float* logits, size_t stride) {
+  const int width = table.width;
   const float* packed = pack_hidden<float, 1>(machine, hidden, rows, width);
   machine.for_ranges(table.tokens, kTokensPerTask, [&](int begin, int end) {
-    const float* floats = as_floats(kernels, table, begin, end - begin);
+    const float* floats = as_floats(machine.kernels, table, begin, end - begin);
     const float* tokens[kTokensPerTask];
     for (int token = 0; token < end - begin; ++token) tokens[token] = floats + token * width;
     fill_logits(rows, end - begin, logits + begin, stride, [&](size_t first, float* tile) {
-      kernels.product_f32(tokens, end - begin, packed + first * width, kPanel, width, tile, kPanel,
-                          false);
+      machine.kernels.product_f32(tokens, end - begin, packed + first * width, kPanel, width, tile,
+                                  kPanel, false);
     });
   });
+}
+
+}  // namespace
+
+void compute_logits(const Machine& machine, const float* hidden, std::span<const int> rows,
+                    const Table& table, Arithmetic arithmetic, float* logits, size_t stride) {
+  const auto compute = arithmetic == Arithmetic::kInt8   ? in_int8
+                       : arithmetic == Arithmetic::kBf16 ? in_bf16
+                                                         : in_float;
+  compute(machine, hidden, rows, table, logits, stride);
 }
 
 void stream_logits(const Machine& machine, const float* hidden, int rows, const Table& table,

@@ -1,6 +1,8 @@
 // The tied head: hidden states times the embedding table.
 #pragma once
 
+#include <span>
+
 #include "cpu/machine.h"
 
 namespace gemkiln {
@@ -13,10 +15,13 @@ struct Table {
   int width;
 };
 
-// logits[row * stride + token]. With `allow_bf16`, hidden states are rounded to bf16 on a
-// processor that multiplies such numbers faster.
-void compute_logits(const Machine& machine, const float* hidden, int rows, const Table& table,
-                    bool allow_bf16, float* logits, size_t stride);
+// The first two need a bf16 table. In int8 both sides are rounded, in blocks. In bf16 the hidden
+// states are, which needs bf16 dot products and an even width.
+enum class Arithmetic { kInt8, kBf16, kFloat };
+
+// logits[row * stride + token], for the listed rows.
+void compute_logits(const Machine& machine, const float* hidden, std::span<const int> rows,
+                    const Table& table, Arithmetic arithmetic, float* logits, size_t stride);
 
 // logits[rows][tokens], soft-capped, for so few rows that reading the table is the whole cost.
 void stream_logits(const Machine& machine, const float* hidden, int rows, const Table& table,

@@ -1,9 +1,11 @@
 #include "cpu/sample.h"
 
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "cpu/draw.h"
+#include "cpu/screen.h"
 #include "cpu/soft_embedding.h"
 
 namespace gemkiln {
@@ -14,32 +16,29 @@ constexpr int kRowsAtOnce = 256;
 // The soft embedding always keeps tokens within e^-10 of the likeliest.
 constexpr float kAlwaysKept = 4.54e-5f;
 
-// Moves the kept weights to the front of their array.
+// Moves the kept weights to the front of their array, unless so many are kept that it is quicker
+// to multiply them all.
 void keep_likely(const Kernels& kernels, const Weights& weights, float dropped_mass,
-                 Mixture& mixture) {
-  mixture.tokens.clear();
-  mixture.weights = weights.values;
-  mixture.total = weights.total;
+                 int most_sparse, Mixture& mixture) {
+  mixture = {{}, weights.values, static_cast<float>(weights.total), false};
   if (dropped_mass >= 1 || std::isnan(weights.total)) return;
+  mixture.dense = true;
+  if (dropped_mass <= 0) return;
   const float spare = dropped_mass * weights.total;
-  const float threshold =
-      highest_threshold(kernels, weights, spare / weights.count, kAlwaysKept, spare > 0 ? 5 : 0,
-                        [&](Tail tail) { return tail.mass <= spare; });
-  const float floor = std::min(threshold, kAlwaysKept);
+  const float threshold = highest_threshold(kernels, weights, spare / weights.count, kAlwaysKept, 5,
+                                            [&](Tail tail) { return tail.mass <= spare; });
   thread_local Scratch scratch;
   int32_t* tokens = scratch.take<int32_t>(weights.count);
-  int kept = 0;
-  for (int token = 0; token < weights.count; ++token) {
-    const float weight = weights.values[token];
-    weights.values[kept] = weight;
-    tokens[kept] = token;
-    kept += weight >= floor;
-  }
+  const int kept =
+      kernels.select(weights.values, weights.count, std::min(threshold, kAlwaysKept), tokens);
+  if (kept > most_sparse) return;
+  mixture.dense = false;
   mixture.tokens.assign(tokens, tokens + kept);
+  for (int i = 0; i < kept; ++i) weights.values[i] = weights.values[tokens[i]];
 }
 
-void sample_row(const Kernels& kernels, float* logits, int count, const SampleSettings& settings,
-                int row, const SampleResults& results, Mixture& mixture) {
+Weights sample_row(const Kernels& kernels, float* logits, int count, const SampleSettings& settings,
+                   int row, const SampleResults& results) {
   const float peak = kernels.max(logits, count);
   const float temperature = settings.temperature[row];
   const bool greedy = settings.draw_temperature[row] == 0;
@@ -50,10 +49,21 @@ void sample_row(const Kernels& kernels, float* logits, int count, const SampleSe
     const Shaping shaping{settings.draw_temperature[row], settings.top_k[row], settings.top_p[row]};
     results.drawn[row] = draw_shaped(kernels, logits, count, peak, shaping, settings.counters[row]);
   }
-  const Weights weights = exponentiate(kernels, logits, count, peak, temperature, logits);
+  Weights weights = exponentiate(kernels, logits, count, peak, temperature, logits);
   if (!greedy && plain) results.drawn[row] = draw(weights, settings.counters[row]);
   results.entropy[row] = weights.entropy;
-  keep_likely(kernels, weights, settings.dropped_mass[row], mixture);
+  return weights;
+}
+
+// The cheapest first. A row that cannot be trusted in one goes on to the next.
+std::vector<Arithmetic> arithmetics(const Machine& machine, const Table& table, bool may_round) {
+  std::vector<Arithmetic> all;
+  if (may_round && machine.shortcuts.int8_head) all.push_back(Arithmetic::kInt8);
+  if (may_round && machine.shortcuts.bf16_head && machine.kernels.pairs && table.width % 2 == 0) {
+    all.push_back(Arithmetic::kBf16);
+  }
+  all.push_back(Arithmetic::kFloat);
+  return all;
 }
 
 }  // namespace
@@ -66,16 +76,41 @@ void sample(const Machine& machine, const float* hidden, int rows, const Table& 
   thread_local Scratch scratch;
   float* logits = scratch.take<float>(std::min(rows, kRowsAtOnce) * stride);
   std::vector<Mixture> mixtures(std::min(rows, kRowsAtOnce));
+  const Kernels& kernels = machine.kernels;
+  const bool may_round = allow_bf16 && table.bf16;
+  const bool in_pairs = may_round && machine.shortcuts.bf16_embedding && kernels.pairs;
+  const int most_sparse = table.tokens / (in_pairs ? 5 : 3);
   for (int first = 0; first < rows; first += kRowsAtOnce) {
     const int count = std::min(kRowsAtOnce, rows - first);
     const size_t offset = size_t(first) * table.width;
-    compute_logits(machine, hidden + offset, count, table, allow_bf16, logits, stride);
-    machine.parallel(count, [&](int i) {
-      float* row = logits + i * stride;
-      if (soft_cap > 0) machine.kernels.soft_cap(row, table.tokens, soft_cap);
-      sample_row(machine.kernels, row, table.tokens, settings, first + i, results, mixtures[i]);
-    });
-    mix_embeddings(machine, table, mixtures.data(), count, results.soft_embedding + offset);
+    // Returns whether the row is done.
+    const auto finish = [&](int i, Arithmetic arithmetic) {
+      float* own = logits + i * stride;
+      const int row = first + i;
+      if (soft_cap > 0) kernels.soft_cap(own, table.tokens, soft_cap);
+      if (arithmetic != Arithmetic::kFloat &&
+          !rescore(kernels, hidden + size_t(row) * table.width, table, soft_cap,
+                   settings.temperature[row], own)) {
+        return false;
+      }
+      const float dropped = settings.dropped_mass[row];
+      keep_likely(kernels, sample_row(kernels, own, table.tokens, settings, row, results),
+                  machine.shortcuts.sparse_embedding || dropped >= 1 ? dropped : 0, most_sparse,
+                  mixtures[i]);
+      return true;
+    };
+    std::vector<int> pending(count);
+    std::iota(pending.begin(), pending.end(), 0);
+    for (const Arithmetic arithmetic : arithmetics(machine, table, may_round)) {
+      if (pending.empty()) break;
+      compute_logits(machine, hidden + offset, pending, table, arithmetic, logits, stride);
+      machine.parallel(pending.size(), [&](int i) {
+        if (finish(pending[i], arithmetic)) pending[i] = -1;
+      });
+      std::erase(pending, -1);
+    }
+    mix_embeddings(machine, table, mixtures.data(), count, in_pairs,
+                   results.soft_embedding + offset);
   }
 }
 

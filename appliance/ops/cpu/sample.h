@@ -22,7 +22,8 @@ struct SampleResults {
   float* soft_embedding;  // [rows][width]
 };
 
-// A `soft_cap` of 0 leaves the logits as they are.
+// A `soft_cap` of 0 leaves the logits as they are. Without `allow_bf16`, no shortcut rounds
+// anything.
 void sample(const Machine& machine, const float* hidden, int rows, const Table& table,
             float soft_cap, bool allow_bf16, const SampleSettings& settings,
             const SampleResults& results);

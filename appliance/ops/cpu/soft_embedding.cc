@@ -7,6 +7,7 @@ namespace {
 constexpr int kSegments = 16;
 // A patch of the table that stays in the cache while every row takes its tokens from it.
 constexpr int kPatchTokens = 384, kPatchColumns = 768;
+constexpr int kDenseTokens = 256;
 
 template <typename T>
 void add_segment(AddRows<T>* add_rows, const T* table, int width, int columns, int begin, int end,
@@ -31,22 +32,72 @@ void add_segment(AddRows<T>* add_rows, const T* table, int width, int columns, i
   }
 }
 
+// The same for the dense rows, as products of matrices. Their sums are gathered in `own`.
+template <typename T>
+void add_dense_segment(const Kernels& kernels, bool in_pairs, const T* table, int width,
+                       int columns, int begin, int end, const Mixture* mixtures,
+                       const std::vector<int>& dense, float* sums) {
+  const int count = dense.size(), stride = round_up(columns, kPanel);
+  thread_local Scratch sum_scratch, table_scratch, weight_scratch;
+  float* own = sum_scratch.take<float>(count * stride);
+  std::fill_n(own, count * stride, 0.0f);
+  std::vector<const float*> weights(count);
+  for (int patch = begin; patch < end; patch += kDenseTokens) {
+    const int tokens = std::min(kDenseTokens, end - patch);
+    const T* rows = table + size_t(patch) * width;
+    for (int i = 0; i < count; ++i) weights[i] = mixtures[dense[i]].weights + patch;
+    if constexpr (sizeof(T) == sizeof(Bf16)) {
+      if (in_pairs) {
+        const int depth = round_up(tokens, 2);
+        Bf16* strips = table_scratch.take<Bf16>(depth * stride);
+        Bf16* narrow = weight_scratch.take<Bf16>(count * depth);
+        kernels.pairs->interleave(rows, width, 0, tokens, columns, strips);
+        for (int i = 0; i < count; ++i) {
+          narrow[(i + 1) * depth - 1] = {};
+          kernels.pairs->narrow(weights[i], tokens, narrow + i * depth);
+        }
+        kernels.pairs->product(narrow, depth, count, strips, depth, round_up(columns, kPairLanes),
+                               own, stride, true);
+        continue;
+      }
+    }
+    float* panel = table_scratch.take<float>(tokens * kPanel);
+    for (int column = 0; column < columns; column += kPanel) {
+      copy_panel(kernels, rows + column, width, tokens, std::min(kPanel, columns - column), panel);
+      kernels.product_f32(weights.data(), count, panel, kPanel, tokens, own + column, stride, true);
+    }
+  }
+  for (int i = 0; i < count; ++i) {
+    std::copy_n(own + i * stride, columns, sums + size_t(dense[i]) * width);
+  }
+}
+
 }  // namespace
 
 void mix_embeddings(const Machine& machine, const Table& table, const Mixture* mixtures, int rows,
-                    float* out) {
-  const int width = table.width, slices = divide_up(width, kPatchColumns);
+                    bool in_pairs, float* out) {
   const int length = std::max(kPatchTokens, divide_up(table.tokens, kSegments));
-  const int segments = divide_up(table.tokens, length);
+  const int width = table.width, segments = divide_up(table.tokens, length);
+  const int slice = machine.piece(width, segments, kPatchColumns, kPatchColumns / 4);
+  const int slices = divide_up(width, slice);
   const size_t size = size_t(rows) * width;
+  std::vector<int> dense;
+  for (int row = 0; row < rows; ++row) {
+    if (mixtures[row].dense) dense.push_back(row);
+  }
   thread_local Scratch scratch;
   float* partial = scratch.take<float>(segments * size);
   machine.parallel(segments * slices, [&](int task) {
-    const int segment = task / slices, column = task % slices * kPatchColumns;
+    const int segment = task / slices, column = task % slices * slice;
+    const int begin = segment * length, end = std::min(table.tokens, begin + length);
+    const int columns = std::min(slice, width - column);
+    float* sums = partial + segment * size + column;
     const auto add = [&]<typename T>(AddRows<T>* add_rows) {
-      add_segment(add_rows, static_cast<const T*>(table.data) + column, width,
-                  std::min(kPatchColumns, width - column), segment * length, (segment + 1) * length,
-                  mixtures, rows, partial + segment * size + column);
+      const T* part = static_cast<const T*>(table.data) + column;
+      add_segment(add_rows, part, width, columns, begin, end, mixtures, rows, sums);
+      if (dense.empty()) return;
+      add_dense_segment(machine.kernels, in_pairs, part, width, columns, begin, end, mixtures,
+                        dense, sums);
     };
     table.bf16 ? add(machine.kernels.add_rows_bf16) : add(machine.kernels.add_rows_f32);
   });

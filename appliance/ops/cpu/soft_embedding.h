@@ -1,4 +1,4 @@
-// The expected embedding under each row's distribution, from its likely tokens alone.
+// The expected embedding under each row's distribution.
 #pragma once
 
 #include <vector>
@@ -11,10 +11,11 @@ struct Mixture {
   std::vector<int32_t> tokens;  // ascending
   const float* weights;         // one per token
   float total;                  // what the weights are divided by
+  bool dense;                   // it has every token, and lists none
 };
 
-// out[row] = sum(weight * table[token]) / total.
+// out[row] = sum(weight * table[token]) / total. `in_pairs` rounds dense weights to bf16.
 void mix_embeddings(const Machine& machine, const Table& table, const Mixture* mixtures, int rows,
-                    float* out);
+                    bool in_pairs, float* out);
 
 }  // namespace gemkiln

@@ -3,6 +3,7 @@
 #include <exception>
 #include <mutex>
 #include <stdexcept>
+#include <thread>
 
 namespace gemkiln::ort {
 namespace {
@@ -14,6 +15,12 @@ std::string describe(const Shape& shape) {
     text += size == kAnySize ? "any" : std::to_string(size);
   }
   return "[" + text + "]";
+}
+
+// ONNX Runtime does not tell an operator the size of its pool.
+int processors() {
+  static const int count = std::max(1u, std::thread::hardware_concurrency());
+  return count;
 }
 
 }  // namespace
@@ -41,8 +48,9 @@ float Attributes::real(const char* name) const {
   return value;
 }
 
-Call::Call(const Api& api, KernelContext* context, const Kernels& kernels)
-    : machine{kernels, [this](int count, const Task& task) { parallel(count, task); }},
+Call::Call(const Api& api, KernelContext* context, const Kernels& kernels, Shortcuts shortcuts)
+    : machine{kernels, [this](int count, const Task& task) { parallel(count, task); }, shortcuts,
+              processors()},
       api_(api),
       context_(context) {}
 

@@ -40,7 +40,7 @@ struct Attributes {
 
 class Call {
  public:
-  Call(const Api& api, KernelContext* context, const Kernels& kernels);
+  Call(const Api& api, KernelContext* context, const Kernels& kernels, Shortcuts shortcuts);
 
   // Throws unless the input has this shape.
   Tensor input(size_t index, const Shape& shape) const;

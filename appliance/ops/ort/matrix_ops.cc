@@ -68,7 +68,7 @@ Compute create_rms_norm(const Attributes& attributes) {
     const size_t width = x.size(1);
     const float* weight = call.input(1, {x.size(1)}).as<float>();
     float* out = call.output<float>(0, x.shape);
-    call.machine.for_ranges(x.size(0), 8, [&](size_t begin, size_t end) {
+    call.machine.for_rows(x.size(0), [&](size_t begin, size_t end) {
       for (size_t at = begin * width; at < end * width; at += width) {
         call.machine.kernels.rms_norm(x.as<float>() + at, weight, width, epsilon, out + at);
       }

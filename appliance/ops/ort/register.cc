@@ -30,6 +30,7 @@ Status* as_status(const Api& api, const Body& body) {
 struct Kernel {
   const Api& api;
   const Kernels& kernels;
+  Shortcuts shortcuts;
   Compute compute;
 };
 
@@ -61,14 +62,16 @@ struct Registered : CustomOp {
   static Status* create(const CustomOp* self, const void*, const KernelInfo* info, void** kernel) {
     const Api& ort_api = static_cast<const Registered*>(self)->api;
     return as_status(ort_api, [&] {
-      *kernel = new Kernel{ort_api, chosen_kernels(), of(self).create({ort_api, info})};
+      *kernel = new Kernel{ort_api, chosen_kernels(), chosen_shortcuts(),
+                           of(self).create({ort_api, info})};
     });
   }
 
   static Status* compute(void* data, KernelContext* context) {
     const Kernel& kernel = *static_cast<Kernel*>(data);
-    return as_status(kernel.api,
-                     [&] { kernel.compute(Call(kernel.api, context, kernel.kernels)); });
+    return as_status(kernel.api, [&] {
+      kernel.compute(Call(kernel.api, context, kernel.kernels, kernel.shortcuts));
+    });
   }
 
   const Api& api;
@@ -150,6 +153,9 @@ GEMKILN_EXPORT const char* gemkiln_cuda_operator(size_t index) {
 }
 
 GEMKILN_EXPORT const char* gemkiln_cuda_build() { return cuda::build_description(); }
+
+// The name of the index-th shortcut; null past the last.
+GEMKILN_EXPORT const char* gemkiln_shortcut(size_t index) { return shortcut_name(index); }
 
 // The name of the index-th fastest instruction set that this processor runs; null past the last.
 GEMKILN_EXPORT const char* gemkiln_instruction_set(size_t index) {

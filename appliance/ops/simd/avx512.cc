@@ -13,6 +13,9 @@ inline Vec splat(float value) { return _mm512_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline float sum_lanes(Vec x) { return _mm512_reduce_add_ps(x); }
 inline float max_lanes(Vec x) { return _mm512_reduce_max_ps(x); }
+inline uint32_t lanes_reaching(Vec x, Vec floor) {
+  return _mm512_cmp_ps_mask(x, floor, _CMP_GE_OQ);
+}
 
 inline Vec load(const Bf16* x) {
   const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(x));

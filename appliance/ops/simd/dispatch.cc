@@ -4,7 +4,9 @@
 #include <stdexcept>
 #include <string>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -15,16 +17,30 @@ namespace {
 std::vector<Kernels> detect() {
   std::vector<Kernels> sets;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512) {
     if (__builtin_cpu_supports("avx512bf16")) sets.push_back(avx512_bf16_kernels());
     sets.push_back(avx512_kernels());
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef GEMKILN_AVX_VNNI
+    // Read by hand, since older compilers do not know the feature's name.
+    unsigned features, unused;
+    if (__get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & 1 << 4) {
+      sets.push_back(avx_vnni_kernels());
+    } else if (avx512) {
+      sets.push_back(avx_vnni_evex_kernels());
+    }
+#endif
     sets.push_back(avx2_kernels());
   }
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(neon_kernels());
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
+    if (getauxval(AT_HWCAP2) & kI8mm) sets.push_back(i8mm_kernels());
+    sets.push_back(neon_kernels());
+  }
 #elif defined(__aarch64__) && defined(__APPLE__)
   sets.push_back(neon_kernels());
 #endif

@@ -67,21 +67,57 @@ template <typename T>
 using AddRows = void(const T* table, size_t stride, const int32_t* ids, const float* weights,
                      int count, float* sum, int width);
 
+template <typename T>
+using CopyPanel = void(const T* rows, size_t stride, int depth, int columns, float* out);
+
+// Products with both sides in bf16. The right side is cut into strips of kStrip columns, the last
+// padded to whole vectors, and a strip is [depth / 2][its columns][2].
+inline constexpr int kStrip = 64;
+inline constexpr int kPairLanes = 16;
+
+// One query's running softmax. Its total is kept by lane, which spares each tile a reduction.
+struct RunningSoftmax {
+  float totals[kPairLanes];
+  float peak;
+  int begin, end;  // the keys that it sees in this tile
+};
+
+// Turns scores[count][kStrip] into weights, and shrinks sums[count][width] where a peak rises.
+// In fp32 the weights may take the place of the scores.
+template <typename T>
+using Weigh = void(const float* scores, int count, RunningSoftmax* softmax, float* sums, int width,
+                   T* weights);
+
+struct PairKernels {
+  void (*narrow)(const float* x, size_t n, Bf16* out);
+  // Lays out rows [begin, end) as a right side, with zeros to complete the first and last pairs.
+  void (*interleave)(const Bf16* rows, size_t stride, int begin, int end, int columns, Bf16* out);
+  // `depth` is even, and `columns` a multiple of kPairLanes.
+  void (*product)(const Bf16* rows, size_t stride, int count, const Bf16* strips, int depth,
+                  int columns, float* out, size_t out_stride, bool accumulate);
+  Weigh<Bf16>* weigh;
+};
+
 struct Kernels {
   const char* name;
   QuantizedProduct<4>* product_int4;
   QuantizedProduct<8>* product_int8;
   FloatProduct<float>* product_f32;
   FloatProduct<Bf16>* product_bf16;
-  // Both sides in bf16, the panel as [depth / 2][kPanel][2]. Null without such an instruction.
-  void (*product_pairs)(const Bf16* rows, size_t stride, int count, const Bf16* panel, int depth,
-                        float* out);
+  FloatProduct<float>* half_product_f32;  // for kPanel / 2 columns
+  Weigh<float>* weigh;
+  const PairKernels* pairs;  // null without bf16 dot products
   Dots<float>* dots_f32;
   Dots<Bf16>* dots_bf16;
+  // out[i] = row . table[ids[i]], with each input at its dot_place.
+  void (*chosen_dots)(const float* row, const Bf16* table, const int32_t* ids, int count, int width,
+                      float* out);
   AddRows<float>* add_rows_f32;
   AddRows<Bf16>* add_rows_bf16;
   void (*quantize)(const float* x, int blocks, int zero, ActivationBlock* out);
   void (*widen)(const Bf16* x, size_t n, float* out);
+  CopyPanel<float>* copy_panel_f32;
+  CopyPanel<Bf16>* copy_panel_bf16;
   void (*geglu)(float* gate, const float* up, size_t n);
   void (*soft_cap)(float* x, size_t n, float cap);
   void (*scale)(float* x, size_t n, float factor);
@@ -91,12 +127,17 @@ struct Kernels {
   // out = e^z with z = (x - shift) * factor, for x <= shift.
   ExpSums (*exp)(const float* x, size_t n, float shift, float factor, float* out);
   Tail (*below)(const float* x, size_t n, float threshold);
+  // Lists the places where x is at least `floor`, and returns how many there are.
+  int (*select)(const float* x, int n, float floor, int32_t* places);
 };
 
 Kernels scalar_kernels();
 Kernels avx2_kernels();
+Kernels avx_vnni_kernels();
+Kernels avx_vnni_evex_kernels();
 Kernels avx512_kernels();
 Kernels avx512_bf16_kernels();
 Kernels neon_kernels();
+Kernels i8mm_kernels();
 
 }  // namespace gemkiln

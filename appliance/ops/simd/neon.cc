@@ -15,6 +15,10 @@ inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 inline float sum_lanes(Vec x) { return vaddvq_f32(x); }
 inline float max_lanes(Vec x) { return vmaxvq_f32(x); }
 
+inline uint32_t lanes_reaching(Vec x, Vec floor) {
+  return vaddvq_u32(vandq_u32(vcgeq_f32(x, floor), uint32x4_t{1, 2, 4, 8}));
+}
+
 inline Vec load(const Bf16* x) {
   return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(reinterpret_cast<const uint16_t*>(x)), 16));
 }

@@ -34,13 +34,13 @@ void quantized_product(const ActivationBlock* const* rows, int count,
   }
 }
 
-template <typename T>
+template <typename T, int Columns = kPanel>
 void float_product(const float* const* rows, int count, const T* panel, size_t panel_stride,
                    int depth, float* out, size_t out_stride, bool accumulate) {
   for (int row = 0; row < count; ++row, out += out_stride) {
-    if (!accumulate) std::fill_n(out, kPanel, 0.0f);
+    if (!accumulate) std::fill_n(out, Columns, 0.0f);
     for (int i = 0; i < depth; ++i) {
-      for (int column = 0; column < kPanel; ++column) {
+      for (int column = 0; column < Columns; ++column) {
         out[column] += rows[row][i] * to_float(panel[i * panel_stride + column]);
       }
     }
@@ -58,6 +58,12 @@ void dots(const float* rows, int count, const T* table, int tokens, int width, f
       out[row * out_stride + token] = sum;
     }
   }
+}
+
+void chosen_dots(const float* row, const Bf16* table, const int32_t* ids, int count, int width,
+                 float* out) {
+  for (int i = 0; i < count; ++i)
+    dots(row, 1, table + size_t(ids[i]) * width, 1, width, out + i, 0);
 }
 
 template <typename T>
@@ -88,6 +94,13 @@ void quantize(const float* x, int blocks, int zero, ActivationBlock* out) {
 
 void widen(const Bf16* x, size_t n, float* out) {
   for (size_t i = 0; i < n; ++i) out[i] = to_float(x[i]);
+}
+
+template <typename T>
+void copy_panel(const T* rows, size_t stride, int depth, int columns, float* out) {
+  for (int row = 0; row < depth; ++row, rows += stride, out += kPanel) {
+    for (int i = 0; i < kPanel; ++i) out[i] = i < columns ? to_float(rows[i]) : 0;
+  }
 }
 
 void geglu(float* gate, const float* up, size_t n) {
@@ -129,6 +142,25 @@ ExpSums exp(const float* x, size_t n, float shift, float factor, float* out) {
   return {static_cast<float>(weights), static_cast<float>(exponents)};
 }
 
+void weigh(const float* scores, int count, RunningSoftmax* softmax, float* sums, int width,
+           float* weights) {
+  for (int q = 0; q < count; ++q, scores += kStrip, weights += kStrip, sums += width) {
+    RunningSoftmax& own = softmax[q];
+    for (int key = 0; key < kStrip; ++key) {
+      if (key < own.begin || key >= own.end) weights[key] = 0;
+    }
+    if (own.begin >= own.end) continue;
+    const int seen = own.end - own.begin;
+    if (const float peak = max(scores + own.begin, seen); peak > own.peak) {
+      const float shrink = std::exp(own.peak - peak);
+      scale(sums, width, shrink);
+      own.totals[0] *= shrink;
+      own.peak = peak;
+    }
+    own.totals[0] += exp(scores + own.begin, seen, own.peak, 1, weights + own.begin).weights;
+  }
+}
+
 Tail below(const float* x, size_t n, float threshold) {
   double mass = 0;
   int64_t count = 0;
@@ -136,6 +168,14 @@ Tail below(const float* x, size_t n, float threshold) {
     if (x[i] < threshold) mass += x[i], ++count;
   }
   return {static_cast<float>(mass), count};
+}
+
+int select(const float* x, int n, float floor, int32_t* places) {
+  int count = 0;
+  for (int i = 0; i < n; ++i) {
+    if (x[i] >= floor) places[count++] = i;
+  }
+  return count;
 }
 
 }  // namespace
@@ -146,20 +186,26 @@ Kernels scalar_kernels() {
           .product_int8 = quantized_product<8>,
           .product_f32 = float_product<float>,
           .product_bf16 = float_product<Bf16>,
-          .product_pairs = nullptr,
+          .half_product_f32 = float_product<float, kPanel / 2>,
+          .weigh = weigh,
+          .pairs = nullptr,
           .dots_f32 = dots<float>,
           .dots_bf16 = dots<Bf16>,
+          .chosen_dots = chosen_dots,
           .add_rows_f32 = add_rows<float>,
           .add_rows_bf16 = add_rows<Bf16>,
           .quantize = quantize,
           .widen = widen,
+          .copy_panel_f32 = copy_panel<float>,
+          .copy_panel_bf16 = copy_panel<Bf16>,
           .geglu = geglu,
           .soft_cap = soft_cap,
           .scale = scale,
           .rms_norm = rms_norm,
           .max = max,
           .exp = exp,
-          .below = below};
+          .below = below,
+          .select = select};
 }
 
 }  // namespace gemkiln

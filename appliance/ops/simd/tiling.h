@@ -66,5 +66,21 @@ inline void advance(Prefetch& prefetch, int part = 0, int parts = 1) {
   for (int line = part; line < prefetch.lines; line += parts) prefetch.fetch(prefetch.done++);
 }
 
+// Each tile fetches its share of the next panel, so that memory streams at an even rate.
+template <int Max, int Bits, typename Tile>
+inline void for_each_fetching_tile(int count, int blocks, const void* next_panel,
+                                   const Tile& tile) {
+  constexpr int kLines = sizeof(WeightBlock<Bits>) / 64;
+  const int tiles = (count + Max - 1) / Max, share = (kLines + tiles - 1) / tiles;
+  int fetched = 0;
+  for_each_tile<Max>(count, [&](auto height, int first) {
+    Prefetch prefetch(next_panel, blocks * sizeof(WeightBlock<Bits>));
+    prefetch.done = fetched * blocks;
+    prefetch.lines = fetched + share <= kLines ? share : kLines - fetched;
+    tile(height, first, prefetch);
+    fetched += prefetch.lines;
+  });
+}
+
 }  // namespace
 }  // namespace gemkiln

@@ -13,18 +13,11 @@ template <int Bits>
 void quantized_product(const ActivationBlock* const* rows, int count,
                        const WeightBlock<Bits>* panel, int blocks, float* out,
                        const void* next_panel) {
-  // Each tile fetches its share of the next panel, so that memory streams at an even rate.
-  constexpr int kLines = sizeof(WeightBlock<Bits>) / 64;
-  const int tiles = (count + kQuantizedRows - 1) / kQuantizedRows;
-  const int share = (kLines + tiles - 1) / tiles;
-  int fetched = 0;
-  for_each_tile<kQuantizedRows>(count, [&](auto height, int first) {
-    Prefetch prefetch(next_panel, blocks * sizeof(WeightBlock<Bits>));
-    prefetch.done = fetched * blocks;
-    prefetch.lines = fetched + share <= kLines ? share : kLines - fetched;
-    quantized_tile<Bits, height.rows>(rows + first, panel, blocks, out + first * kPanel, prefetch);
-    fetched += prefetch.lines;
-  });
+  for_each_fetching_tile<kQuantizedRows, Bits>(
+      count, blocks, next_panel, [&](auto height, int first, Prefetch prefetch) {
+        quantized_tile<Bits, height.rows>(rows + first, panel, blocks, out + first * kPanel,
+                                          prefetch);
+      });
 }
 
 template <int Rows, int Vectors, typename T>
@@ -56,13 +49,14 @@ void float_tile(const float* const* rows, const T* panel, size_t panel_stride, i
   }
 }
 
-template <typename T>
+template <typename T, int Columns = kPanel>
 void float_product(const float* const* rows, int count, const T* panel, size_t panel_stride,
                    int depth, float* out, size_t out_stride, bool accumulate) {
   for_each_tile<kFloatRows>(count, [&](auto height, int first) {
+    constexpr int kAll = Columns / kLanes;
     // A low tile takes the whole panel, or its few sums would wait on each other.
-    constexpr int kVectors = height.rows <= 2 ? kPanel / kLanes : kFloatVectors;
-    for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    constexpr int kVectors = height.rows <= 2 || kAll < kFloatVectors ? kAll : kFloatVectors;
+    for (int column = 0; column < Columns; column += kVectors * kLanes) {
       float_tile<height.rows, kVectors>(rows + first, panel + column, panel_stride, depth,
                                         out + first * out_stride + column, out_stride, accumulate);
     }
@@ -151,6 +145,39 @@ void dots(const float* rows, int count, const T* table, int tokens, int width, f
   }
 }
 
+// Four tokens at a time, while the next four are fetched: their rows lie anywhere in the table.
+void chosen_dots(const float* row, const Bf16* table, const int32_t* ids, int count, int width,
+                 float* out) {
+  constexpr int kTogether = 4, kRun = kDotRun<Bf16>;
+  for (int first = 0; first < count; first += kTogether) {
+    const Bf16* tokens[2 * kTogether];
+    for (int t = 0; t < 2 * kTogether; ++t) {
+      tokens[t] = table + size_t(ids[first + t < count ? first + t : count - 1]) * width;
+    }
+    Vec evens[kTogether] = {}, odds[kTogether] = {};
+    int done = 0;
+    for (; done + kRun <= width; done += kRun) {
+      GEMKILN_UNROLL
+      for (int t = 0; t < kTogether; ++t) {
+        __builtin_prefetch(tokens[kTogether + t] + done, 0, 2);
+        __builtin_prefetch(tokens[kTogether + t] + done + kRun / 2, 0, 2);
+        GEMKILN_UNROLL
+        for (int i = 0; i < 32; i += kLanes) {
+          const Ints both = (Ints)load(reinterpret_cast<const float*>(tokens[t] + done) + i);
+          evens[t] = fma(load(row + done + i), (Vec)(both << 16), evens[t]);
+          odds[t] = fma(load(row + done + i + 32), (Vec)(both & ~0xFFFF), odds[t]);
+        }
+      }
+    }
+    GEMKILN_UNROLL
+    for (int t = 0; t < kTogether; ++t) {
+      float sum = sum_lanes(evens[t] + odds[t]);
+      for (int i = done; i < width; ++i) sum += row[i] * to_float(tokens[t][i]);
+      if (first + t < count) out[first + t] = sum;
+    }
+  }
+}
+
 template <int Vectors, typename T, typename Lanes>
 inline void add_columns(const T* table, size_t stride, const int32_t* ids, const float* weights,
                         int count, float* sum, Lanes lanes) {
@@ -185,20 +212,26 @@ inline Kernels vector_kernels(const char* name) {
           .product_int8 = quantized_product<8>,
           .product_f32 = float_product<float>,
           .product_bf16 = float_product<Bf16>,
-          .product_pairs = nullptr,
+          .half_product_f32 = float_product<float, kPanel / 2>,
+          .weigh = weigh,
+          .pairs = nullptr,
           .dots_f32 = dots<float>,
           .dots_bf16 = dots<Bf16>,
+          .chosen_dots = chosen_dots,
           .add_rows_f32 = add_rows<float>,
           .add_rows_bf16 = add_rows<Bf16>,
           .quantize = quantize,
           .widen = widen,
+          .copy_panel_f32 = copy_panel<float>,
+          .copy_panel_bf16 = copy_panel<Bf16>,
           .geglu = geglu,
           .soft_cap = soft_cap,
           .scale = scale,
           .rms_norm = rms_norm,
           .max = max,
           .exp = exp,
-          .below = below};
+          .below = below,
+          .select = select};
 }
 
 }  // namespace

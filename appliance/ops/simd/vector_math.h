@@ -1,6 +1,7 @@
 // Elementwise kernels, written once for every vector width.
 //
-// The including file first defines Vec, kLanes, splat, fma, load (of bf16), sum_lanes, max_lanes.
+// The including file first defines Vec, kLanes, splat, fma, load (of bf16), sum_lanes, max_lanes,
+// and lanes_reaching, which gives a bit for each lane.
 #pragma once
 
 #include "simd/bf16.h"
@@ -95,6 +96,28 @@ void widen(const Bf16* x, size_t n, float* out) {
   for_each_vector(n, [&](size_t i, auto lanes) { lanes.write(out + i, lanes.read(x + i)); });
 }
 
+template <typename T>
+void copy_panel(const T* rows, size_t stride, int depth, int columns, float* out) {
+  Ints lanes;
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  for (int row = 0; row < depth; ++row, rows += stride, out += kPanel) {
+    // A whole vector may be read where its excess lies in the rows that follow.
+    const size_t readable = (depth - 1 - row) * stride + columns;
+    GEMKILN_UNROLL
+    for (int i = 0; i < kPanel; i += kLanes) {
+      if (i + kLanes <= columns) {
+        store(out + i, load(rows + i));
+      } else if (i >= columns) {
+        store(out + i, Vec{});
+      } else if (size_t(i + kLanes) <= readable) {
+        store(out + i, lanes < columns - i ? load(rows + i) : Vec{});
+      } else {
+        store(out + i, Part{size_t(columns - i)}.read(rows + i));
+      }
+    }
+  }
+}
+
 // 0.5 * (1 + tanh(u)) equals 1 / (1 + e^-2u).
 void geglu(float* gate, const float* up, size_t n) {
   for_each_vector(n, [&](size_t i, auto lanes) {
@@ -147,6 +170,45 @@ ExpSums exp(const float* x, size_t n, float shift, float factor, float* out) {
   return {sum_lanes(weights), sum_lanes(exponents)};
 }
 
+void weigh(const float* scores, int count, RunningSoftmax* softmax, float* sums, int width,
+           float* weights) {
+  constexpr int kVectors = kStrip / kLanes;
+  Ints keys;
+  for (int i = 0; i < kLanes; ++i) keys[i] = i;
+  for (int q = 0; q < count; ++q, scores += kStrip, weights += kStrip, sums += width) {
+    RunningSoftmax& own = softmax[q];
+    if (own.begin >= own.end) {
+      __builtin_memset(weights, 0, kStrip * sizeof(float));
+      continue;
+    }
+    Vec x[kVectors], peaks = splat(-kInfinity), totals = load(own.totals);
+    GEMKILN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      x[v] = load(scores + v * kLanes);
+      if (own.end - own.begin < kStrip) {
+        x[v] = keys + v * kLanes >= own.begin ? x[v] : splat(-kInfinity);
+        x[v] = keys + v * kLanes < own.end ? x[v] : splat(-kInfinity);
+      }
+      peaks = at_least(peaks, x[v]);
+    }
+    if (lanes_reaching(peaks, splat(own.peak))) {
+      const float peak = max_lanes(peaks);
+      const Vec shrink = exponential(splat(own.peak - peak));
+      for (int i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * shrink);
+      totals *= shrink;
+      own.peak = peak;
+    }
+    const Vec peak = splat(own.peak);
+    GEMKILN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec weight = exponential(x[v] - peak);
+      store(weights + v * kLanes, weight);
+      totals += weight;
+    }
+    store(own.totals, totals);
+  }
+}
+
 Tail below(const float* x, size_t n, float threshold) {
   Vec mass{}, count{};
   for_each_vector(n, [&](size_t i, auto lanes) {
@@ -155,6 +217,22 @@ Tail below(const float* x, size_t n, float threshold) {
     count += value < threshold ? splat(1) : Vec{};
   });
   return {sum_lanes(mass), static_cast<int64_t>(sum_lanes(count))};
+}
+
+int select(const float* x, int n, float floor, int32_t* places) {
+  int count = 0, at = 0;
+  for (; at + 64 <= n; at += 64) {
+    uint64_t bits = 0;
+    GEMKILN_UNROLL
+    for (int i = 0; i < 64; i += kLanes) {
+      bits |= uint64_t{lanes_reaching(load(x + at + i), splat(floor))} << i;
+    }
+    for (; bits; bits &= bits - 1) places[count++] = at + __builtin_ctzll(bits);
+  }
+  for (; at < n; ++at) {
+    if (x[at] >= floor) places[count++] = at;
+  }
+  return count;
 }
 
 }  // namespace

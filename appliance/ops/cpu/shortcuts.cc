@@ -1,0 +1,47 @@
+#include "cpu/shortcuts.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace gemkiln {
+namespace {
+
+struct Named {
+  const char* name;
+  bool Shortcuts::* flag;
+  bool usual = true;
+};
+
+constexpr Named kShortcuts[] = {{"int8_head", &Shortcuts::int8_head},
+                                {"bf16_head", &Shortcuts::bf16_head},
+                                {"sparse_embedding", &Shortcuts::sparse_embedding},
+                                {"bf16_embedding", &Shortcuts::bf16_embedding},
+                                {"bf16_attention", &Shortcuts::bf16_attention, false}};
+
+}  // namespace
+
+const char* shortcut_name(size_t index) {
+  return index < std::size(kShortcuts) ? kShortcuts[index].name : nullptr;
+}
+
+Shortcuts chosen_shortcuts() {
+  const char* variable = std::getenv("GEMKILN_SHORTCUTS");
+  const std::string wanted = variable ? variable : "";
+  Shortcuts chosen;
+  for (const Named& shortcut : kShortcuts)
+    chosen.*shortcut.flag = wanted == "all" || (wanted.empty() && shortcut.usual);
+  std::istringstream names(wanted == "none" || wanted == "all" ? "" : wanted);
+  for (std::string name; std::getline(names, name, ',');) {
+    const Named* found = std::ranges::find(kShortcuts, name, &Named::name);
+    if (found == std::end(kShortcuts)) {
+      throw std::invalid_argument("GEMKILN_SHORTCUTS names \"" + name + "\", which is no shortcut");
+    }
+    chosen.*found->flag = true;
+  }
+  return chosen;
+}
+
+}  // namespace gemkiln

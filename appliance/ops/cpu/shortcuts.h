@@ -1,0 +1,23 @@
+// Approximations that save time. docs/operators.md gives the bound of each.
+#pragma once
+
+#include <cstddef>
+
+namespace gemkiln {
+
+struct Shortcuts {
+  bool int8_head = false;
+  bool bf16_head = false;
+  bool sparse_embedding = false;
+  bool bf16_embedding = false;
+  bool bf16_attention = false;
+};
+
+// Null past the last.
+const char* shortcut_name(size_t index);
+
+// Those that GEMKILN_SHORTCUTS lists, or else the usual ones. bf16_attention is not among them:
+// the layers after it magnify any change, so it has no bound on the entropy.
+Shortcuts chosen_shortcuts();
+
+}  // namespace gemkiln
