@@ -1,5 +1,8 @@
-"""How much memory this process may use, from the system and from any cgroup above it."""
+"""How much memory and CPU this process may use, from the system and from any cgroup above it."""
 
+import math
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,23 +29,47 @@ def measure_memory(root: Path = Path("/")) -> Memory:
     return Memory(min(b.total for b in bounds), max(0, min(b.available for b in bounds)))
 
 
-def _cgroup_bounds(root: Path) -> Iterator[Memory]:
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical ones, within our affinity and any quota. Threads beyond a quota would use it up
+    early in each period, and then all wait.
+    """
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else cores
+    return max(1, min(cores, allowed, *(math.floor(quota + 0.5) for quota in _cpu_quotas(root))))
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """Each group that binds us, and whether it is of version 1."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in memberships):
-        if controllers and "memory" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        limit_file, use_file, prefix = CGROUP_V1 if controllers else CGROUP_V2
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
         # Every group above ours binds too, and a container sees its own at the top.
         own = Path(path.lstrip("/"))
-        for group in (mount / relative for relative in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # no such group, or a limit of "max"
-                limit, use = (int((group / name).read_text()) for name in (limit_file, use_file))
-                counters = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-                cached = sum(
-                    int(counters.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")
-                )
-                yield Memory(limit, limit - use + cached)
+        yield from ((mount / relative, bool(controllers)) for relative in (own, *own.parents))
+
+
+def _cgroup_bounds(root: Path) -> Iterator[Memory]:
+    for group, is_v1 in _cgroups(root, "memory"):
+        limit_file, use_file, prefix = CGROUP_V1 if is_v1 else CGROUP_V2
+        with suppress(OSError, ValueError):  # no such group, or a limit of "max"
+            limit, use = (int((group / name).read_text()) for name in (limit_file, use_file))
+            counters = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            cached = sum(
+                int(counters.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")
+            )
+            yield Memory(limit, limit - use + cached)
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """In cores."""
+    for group, is_v1 in _cgroups(root, "cpu"):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+        with suppress(OSError, ValueError):  # no such group, or a quota of "max"
+            quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
+            if quota > 0 and period > 0:
+                yield quota / period

@@ -2,15 +2,12 @@
 
 import ctypes
 import os
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import resources
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 # Official builds report usage over the network unless this is set before they start.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -20,6 +17,7 @@ import onnxruntime as onnxruntime  # others take it from here, with that set
 from gemkiln.bundle.contract import IR_VERSION, OPSETS, STOCK_DOMAIN, Port, Signature
 from gemkiln.bundle.manifest import damaged
 from gemkiln.errors import GemkilnError
+from gemkiln.runtime.machine import usable_cores
 
 # For a program that imported ONNX Runtime before gemkiln.
 onnxruntime.disable_telemetry_events()
@@ -60,10 +58,20 @@ def instruction_set() -> str:
     return wanted
 
 
+def shortcuts() -> str:
+    """The setting that the operators will read."""
+    wanted, known = os.environ.get("GEMKILN_SHORTCUTS"), listed_by_library("gemkiln_shortcut")
+    if wanted and wanted not in ("all", "none") and not set(wanted.split(",")) <= set(known):
+        raise GemkilnError(
+            f"GEMKILN_SHORTCUTS={wanted} is not understood. "
+            f"Unset it, or give all, none, or a list from {','.join(known)}."
+        )
+    return wanted or "default"
+
+
 def default_threads() -> int:
-    """One for each core that we may use. Left to choose, ONNX Runtime ignores our affinity."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
+    """Left to choose, ONNX Runtime ignores our affinity and our cgroup."""
+    return usable_cores()
 
 
 def run_options() -> Any:
@@ -99,6 +107,7 @@ def create_session(
         )
     if kernels:
         instruction_set()
+        shortcuts()
         options.register_custom_ops_library(library_path())
     return onnxruntime.InferenceSession(
         graph, options, providers=["CPUExecutionProvider"], enable_fallback=False
