@@ -5,7 +5,11 @@ import socket
 
 import pytest
 
-from gemkiln import Appliance
+from gemkiln import Appliance, GemkilnError
+from gemkiln.bundle.folder import open_bundle
+from gemkiln_export.export import write_bundle
+from gemkiln_export.generated.checkpoint import generated_checkpoint
+from gemkiln_export.generated.geometry import TOKENS
 from tests.support.small_models import picture
 from tests.support.tools import GEMKILN, in_process, run
 
@@ -70,7 +74,10 @@ def test_a_conversation_keeps_its_history_and_survives_mistakes(bundles, tmp_pat
 def test_bench_reports_what_it_ran(bundles):
     figures = json.loads(run(*GEMKILN, "bench", bundles(), "--steps", "3", "--json").stdout)
     assert (figures["steps"], figures["prompt_tokens"], figures["canvas_length"]) == (3, 528, 16)
-    assert figures["step_seconds"] > 0
+    parts = [figures[f"step_{part}_seconds"] for part in ("layers", "head", "other")]
+    assert min(parts) > 0
+    assert sum(parts) == pytest.approx(figures["step_seconds"], abs=1e-5)
+    assert (figures["steps_per_canvas"], figures["settled_canvases"]) == (48, 0)
     assert "acceptance_length" not in figures
 
 
@@ -80,9 +87,36 @@ def test_bench_reports_the_drafters_acceptance_length(bundles):
     )
     assert (figures["draft_tokens"], figures["steps"]) == (4, 8)
     assert 2 < figures["acceptance_length"] <= 5
+    with Appliance("starter") as appliance:
+        stats = appliance.chat("Count from 1 to 40", max_tokens=64, seed=0).stats
+    assert figures["returned_tokens"] == stats.returned_tokens
+    assert figures["steps_per_canvas"] == round(stats.steps / len(stats.canvases), 1)
+    assert figures["returned_tokens_per_second"] > 0
     figures = json.loads(in_process("bench", bundles("gemma4-plain"), "--json").stdout)
     assert figures["plain_tokens_per_second"] > 0
     assert not {"steps", "acceptance_length"} & set(figures)
+
+
+def test_bench_only_projects_the_replies_of_generated_weights(bundles, tmp_path):
+    write_bundle(generated_checkpoint(generated_size(bundles())), tmp_path / "made", "q4")
+    table = in_process("bench", tmp_path / "made", "--steps", "2").stdout
+    rows = {line[:28].strip(): line[28:] for line in table.splitlines()}
+    assert "steps per canvas" not in rows
+    length, step = int(rows["canvas length"]), float(rows["step seconds"])
+    seconds = 14 * step + length / float(rows["prefill tokens per second"])
+    assert float(rows["projected tokens per second"]) == pytest.approx(length / seconds, abs=0.01)
+
+
+def test_an_unknown_shortcut_is_refused_with_the_known_ones(bundles, monkeypatch):
+    monkeypatch.setenv("GEMKILN_SHORTCUTS", "int8_head,quick")
+    with pytest.raises(GemkilnError, match="all, none, or a list from int8_head,bf16_head"):
+        Appliance(bundles())
+
+
+def generated_size(bundle):
+    small = open_bundle(bundle).model
+    text = small.text.model_copy(update={"vocabulary": 1024})
+    return small.model_copy(update={"text": text, "tokens": TOKENS})
 
 
 def test_chat_goes_left_to_right_with_drafts():

@@ -44,6 +44,10 @@ DRAFTER_FILES = DRAFTER_MODEL_FILE, DRAFTER_GRAPH_FILE, DRAFTER_WEIGHTS_FILE = (
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
 
+# The name of a source whose weights are made up.
+GENERATED = "generated weights"
+
+
 class Source(Record):
     name: str
     revision: str | None = None

@@ -14,17 +14,23 @@ import typer
 from filelock import FileLock, Timeout
 
 from gemkiln.appliance import Appliance
-from gemkiln.bundle.manifest import Target
+from gemkiln.bundle.manifest import GENERATED, Target
 from gemkiln.cli.choice import DeviceOption, ModelArgument, ThreadsOption, choose_model
 from gemkiln.cli.console import JsonOption, progress_bar, say
-from gemkiln.cli.timing import time_decoding, time_prompt
+from gemkiln.cli.timing import (
+    TimedAppliance,
+    project_replies,
+    time_decoding,
+    time_prompt,
+    time_replies,
+)
 from gemkiln.errors import GemkilnError
 from gemkiln.home import home
 from gemkiln.options import MOST_DRAFTS, Mode
 from gemkiln.runtime.cuda.gpu import find_gpu
 from gemkiln.runtime.cuda.plan import CudaPlan
 from gemkiln.runtime.devices import target_for
-from gemkiln.runtime.sessions import default_threads, instruction_set
+from gemkiln.runtime.sessions import default_threads, instruction_set, shortcuts
 
 PROMPTS = (
     "Count from 1 to 100",
@@ -51,15 +57,20 @@ def bench(
     ] = None,
     prompt: Annotated[
         list[str] | None,
-        typer.Option("--prompt", "-p", help="One to measure drafting on; repeatable."),
+        typer.Option("--prompt", "-p", help="One to measure replies on; repeatable."),
     ] = None,
-    tokens: Annotated[int, typer.Option(min=2, help="Most tokens of each such reply.")] = 64,
+    tokens: Annotated[
+        int,
+        typer.Option(
+            min=2, help="Most tokens of each such reply; in diffusion, a canvas at least."
+        ),
+    ] = 64,
     draft_tokens: Annotated[int, typer.Option(min=1, max=MOST_DRAFTS, help="Drafts a round.")] = 4,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time the prefill, denoising, and left-to-right decoding with and without drafts."""
+    """Time the prefill, a step by its parts, whole replies, and left-to-right decoding."""
     if synthetic and model is not None:
         raise GemkilnError("--synthetic builds its own model. Give it or MODEL, not both.")
     with (
@@ -68,7 +79,7 @@ def bench(
         else nullcontext(choose_model(model)) as bundle
     ):
         started = time.perf_counter()
-        with Appliance(bundle, device, threads=threads) as appliance:
+        with TimedAppliance(bundle, device, threads=threads) as appliance:
             figures: dict[str, Any] = {
                 "model": appliance.name,
                 "device": appliance.device,
@@ -80,6 +91,11 @@ def bench(
             say("Measuring")
             first = mode or appliance.modes[0]
             figures |= time_prompt(appliance, first, prompt_tokens, steps)
+            if first == "diffusion" and appliance._bundle.manifest.source.name == GENERATED:
+                figures |= project_replies(figures)
+            elif first == "diffusion":
+                longest = max(tokens, figures["canvas_length"])
+                figures |= time_replies(appliance, prompt or PROMPTS, longest)
             if first == "autoregressive" or (mode is None and (appliance.has_drafter or prompt)):
                 figures |= time_decoding(appliance, prompt or PROMPTS, tokens, draft_tokens)
             if appliance.device == "cuda" and (memory := find_gpu().own_memory()):
@@ -95,7 +111,7 @@ def bench(
 
 def _hardware(appliance: Appliance) -> dict[str, Any]:
     if not isinstance(plan := appliance._plan, CudaPlan):
-        return {"kernels": instruction_set()}
+        return {"kernels": instruction_set(), "shortcuts": shortcuts()}
     return {
         "gpu": find_gpu().describe(),
         "kernels": ", ".join(plan.kernels) or "none",

@@ -1,18 +1,57 @@
 """The measurements of `gemkiln bench`."""
 
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gemkiln.appliance import Appliance
+from gemkiln.bundle.folder import Bundle
 from gemkiln.events import Reply, Stats, Step
 from gemkiln.options import Mode
+from gemkiln.runtime.memory import MemoryPlan
+from gemkiln.runtime.runner import Runner
+from gemkiln.runtime.segments import CanvasPass, Outcome, Rows, Segment, States
 
 WARM_UP_TOKENS = 512
+# The middle of the 12 to 16 that are reported for the real model.
+ASSUMED_STEPS = 14
 
 
-def time_prompt(appliance: Appliance, mode: Mode, prompt_tokens: int, steps: int) -> dict[str, Any]:
+class _TimedRunner(Runner):
+    """Adds up the seconds of denoising passes, and of the backbone within them."""
+
+    seconds: defaultdict[str, float]
+
+    def run(self, segments: Sequence[Segment]) -> list[Outcome]:
+        started = time.perf_counter()
+        outcomes = super().run(segments)
+        self._count("passes", segments, started)
+        return outcomes
+
+    def run_backbone(self, segments: Sequence[Rows]) -> States:
+        started = time.perf_counter()
+        states = super().run_backbone(segments)
+        self._count("layers", segments, started)
+        return states
+
+    def _count(self, part: str, segments: Sequence[Segment], started: float) -> None:
+        if isinstance(segments[0], CanvasPass):
+            self.seconds[part] += time.perf_counter() - started
+
+
+class TimedAppliance(Appliance):
+    def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
+        runner = _TimedRunner(bundle, plan, threads)
+        self.seconds = runner.seconds = defaultdict(float)
+        return runner
+
+
+def time_prompt(
+    appliance: TimedAppliance, mode: Mode, prompt_tokens: int, steps: int
+) -> dict[str, Any]:
     """The prefill, and in diffusion mode the steps of the first canvas."""
     # A digit is one token in every tokenizer that these models use. The first differs, or the
     # warm-up would leave the prompt in the cache.
@@ -23,6 +62,7 @@ def time_prompt(appliance: Appliance, mode: Mode, prompt_tokens: int, steps: int
         return {"mode": mode, "seed": 0, "max_tokens": 1, **denoising}
 
     appliance.chat(f"0{digits}"[:WARM_UP_TOKENS], **options(2))
+    appliance.seconds.clear()
     *events, reply = appliance.stream(f"1{digits}", **options(steps))
     assert isinstance(reply, Reply)
     stats = reply.stats
@@ -34,8 +74,38 @@ def time_prompt(appliance: Appliance, mode: Mode, prompt_tokens: int, steps: int
     if mode == "diffusion":
         figures["canvas_length"] = next(len(e.canvas) for e in events if isinstance(e, Step))
         figures["steps"] = stats.steps
-        figures["step_seconds"] = round(_writing_seconds(stats) / stats.steps, 6)
+        whole = _writing_seconds(stats)
+        passes, layers = appliance.seconds["passes"], appliance.seconds["layers"]
+        parts = {"": whole, "_layers": layers, "_head": passes - layers, "_other": whole - passes}
+        for part, seconds in parts.items():
+            figures[f"step{part}_seconds"] = round(seconds / stats.steps, 6)
     return figures
+
+
+def time_replies(appliance: Appliance, prompts: Sequence[str], tokens: int) -> dict[str, Any]:
+    """Diffusion with the model's own settings, from the request to the reply."""
+    runs = [appliance.chat(p, mode="diffusion", max_tokens=tokens, seed=0).stats for p in prompts]
+    canvases = [canvas for stats in runs for canvas in stats.canvases]
+    returned, seconds = sum(s.returned_tokens for s in runs), sum(s.seconds for s in runs)
+    return {
+        "canvases": len(canvases),
+        "settled_canvases": sum(canvas.settled for canvas in canvases),
+        "steps_per_canvas": round(sum(canvas.steps for canvas in canvases) / len(canvases), 1),
+        "returned_tokens": returned,
+        "returned_tokens_per_second": round(returned / seconds, 2),
+    }
+
+
+def project_replies(figures: dict[str, Any]) -> dict[str, Any]:
+    """For generated weights, which never settle. A canvas is denoised, and then encoded."""
+    length = figures["canvas_length"]
+    seconds = (
+        ASSUMED_STEPS * figures["step_seconds"] + length / figures["prefill_tokens_per_second"]
+    )
+    return {
+        "assumed_steps_per_canvas": ASSUMED_STEPS,
+        "projected_tokens_per_second": round(length / seconds, 2),
+    }
 
 
 def time_decoding(

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.bundle.manifest import Source
+from gemkiln.bundle.manifest import GENERATED, Source
 from gemkiln.bundle.model import Assistant, Model
 from gemkiln_export.checkpoint.assistant import DrafterCheckpoint
 from gemkiln_export.checkpoint.folder import Checkpoint
@@ -56,10 +56,8 @@ def _vector(name: str, size: int, random: np.random.Generator) -> NDArray[np.flo
 
 def generated_checkpoint(model: Model) -> Checkpoint:
     tokenizer = byte_tokenizer().to_str().encode()
-    return Checkpoint(
-        Source(name="generated weights"), model, tokenizer, TEMPLATE, GeneratedTensors()
-    )
+    return Checkpoint(Source(name=GENERATED), model, tokenizer, TEMPLATE, GeneratedTensors())
 
 
 def generated_drafter(model: Assistant) -> DrafterCheckpoint:
-    return DrafterCheckpoint(Source(name="generated weights"), model, GeneratedTensors())
+    return DrafterCheckpoint(Source(name=GENERATED), model, GeneratedTensors())
