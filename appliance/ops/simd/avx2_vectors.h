@@ -34,6 +34,16 @@ inline Vec load(const Bf16* x) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
 }
 
+// Packing works within 128-bit halves, which the permutation undoes.
+inline void store_low_bytes(int8_t* out, const Vec (&x)[4]) {
+  const auto low = [&](int v) { return (__m256i)x[v] & _mm256_set1_epi32(0xFF); };
+  const __m256i bytes =
+      _mm256_packus_epi16(_mm256_packus_epi32(low(0), low(1)), _mm256_packus_epi32(low(2), low(3)));
+  _mm256_storeu_si256(
+      reinterpret_cast<__m256i*>(out),
+      _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
 inline __m256i load_codes(const uint8_t* codes) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes));
 }

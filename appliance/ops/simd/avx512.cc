@@ -22,6 +22,12 @@ inline Vec load(const Bf16* x) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
 }
 
+inline void store_low_bytes(int8_t* out, const Vec (&x)[2]) {
+  auto* halves = reinterpret_cast<__m128i*>(out);
+  _mm_storeu_si128(halves, _mm512_cvtepi32_epi8((__m512i)x[0]));
+  _mm_storeu_si128(halves + 1, _mm512_cvtepi32_epi8((__m512i)x[1]));
+}
+
 // Written as assembly because GCC copies the accumulator around each use of the intrinsic.
 inline void add_dot(__m512i& sum, __m512i weights, __m512i codes) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));

@@ -9,13 +9,23 @@ namespace {
 
 constexpr int kRows = 6;
 
+// Volatile, or GCC would broadcast a block's codes once for both halves, and spill them all.
+#define GEMKILN_ADD_DOTS(encoding)                        \
+  asm volatile("vpbroadcastd %5, %2\n\t%{" encoding       \
+               "%} vpdpbusd %2, %3, %0\n\t"               \
+               "%{" encoding "%} vpdpbusd %2, %4, %1"     \
+               : "+x"(first), "+x"(second), "=&x"(spread) \
+               : "x"(left), "x"(right), "m"(*reinterpret_cast<const char (*)[4]>(codes)))
+
 template <bool Evex>
-inline void add_dot(__m256i& sum, __m256i weights, __m256i codes) {
+inline void add_dots(__m256i (&sums)[2], __m256i left, __m256i right, const int8_t* codes) {
+  __m256i first = sums[0], second = sums[1], spread;  // an array as operand would stay in memory
   if constexpr (Evex) {
-    asm("%{evex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(codes));
+    GEMKILN_ADD_DOTS("evex");
   } else {
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(codes));
+    GEMKILN_ADD_DOTS("vex");
   }
+  sums[0] = first, sums[1] = second;
 }
 
 // The integer sums fill the registers, so the fp32 ones stay in `out`.
@@ -28,6 +38,7 @@ void tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, in
 #pragma GCC unroll 1
     for (int half = 0; half < 2; ++half) {
       advance(prefetch, half, 2);
+      asm volatile("" ::: "memory");  // likewise for the biases and scales
       __m256i dots[Rows][2];
       GEMKILN_UNROLL
       for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] = _mm256_set1_epi32(rows[r][b].bias);
@@ -42,9 +53,7 @@ void tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, in
         }
         GEMKILN_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          const __m256i codes = _mm256_set1_epi32(four_codes(rows[r][b], group));
-          add_dot<Evex>(dots[r][0], left, codes);
-          add_dot<Evex>(dots[r][1], right, codes);
+          add_dots<Evex>(dots[r], left, right, rows[r][b].codes + 4 * group);
         }
       }
       const int columns[2] = {half * kLanes, half * kLanes + kPanel / 2};

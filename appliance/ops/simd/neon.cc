@@ -23,6 +23,15 @@ inline Vec load(const Bf16* x) {
   return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(reinterpret_cast<const uint16_t*>(x)), 16));
 }
 
+inline void store_low_bytes(int8_t* out, const Vec (&x)[8]) {
+  const auto halves = [&](int v) {
+    return vreinterpretq_s8_s16(
+        vuzp1q_s16(vreinterpretq_s16_f32(x[v]), vreinterpretq_s16_f32(x[v + 1])));
+  };
+  vst1q_s8(out, vuzp1q_s8(halves(0), halves(2)));
+  vst1q_s8(out + 16, vuzp1q_s8(halves(4), halves(6)));
+}
+
 // Signed weights of one group, for columns [column, column + 4) and the 4 that lie 16 further on.
 template <int Bits>
 inline int8x16x2_t load_weights(const WeightBlock<Bits>& block, int group, int column) {

@@ -1,7 +1,7 @@
 // Elementwise kernels, written once for every vector width.
 //
 // The including file first defines Vec, kLanes, splat, fma, load (of bf16), sum_lanes, max_lanes,
-// and lanes_reaching, which gives a bit for each lane.
+// lanes_reaching, which gives a bit for each lane, and store_low_bytes, of a block's vectors.
 #pragma once
 
 #include "simd/bf16.h"
@@ -11,7 +11,6 @@ namespace gemkiln {
 namespace {
 
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer
@@ -71,24 +70,39 @@ inline Vec exponential(Vec x) {
   return x < splat(-80) ? Vec{} : series * power;
 }
 
+// In stages over several blocks, since each block alone is one long chain of waits.
 void quantize(const float* x, int blocks, int zero, ActivationBlock* out) {
-  for (int b = 0; b < blocks; ++b, x += kBlock) {
-    Vec peaks{}, sums{};
-    for (int i = 0; i < kBlock; i += kLanes) {
-      peaks = at_least(peaks, (Vec)((Ints)load(x + i) & 0x7FFFFFFF));
+  constexpr int kVectors = kBlock / kLanes, kTogether = 16;
+  for (int first = 0; first < blocks; first += kTogether, out += kTogether) {
+    const int count = blocks - first < kTogether ? blocks - first : kTogether;
+    float peaks[kTogether] = {}, inverses[kTogether], scales[kTogether];
+    for (int b = 0; b < count; ++b) {
+      Ints sizes{};  // without their signs, floats are ordered like their bits
+      GEMKILN_UNROLL
+      for (int i = 0; i < kBlock; i += kLanes) {
+        const Ints size = (Ints)load(x + b * kBlock + i) & 0x7FFFFFFF;
+        sizes = size > sizes ? size : sizes;
+      }
+      peaks[b] = max_lanes((Vec)sizes);
     }
-    const float peak = max_lanes(peaks);
-    const float inverse = peak > 1e-30f ? 127 / peak : 0;
-    for (int i = 0; i < kBlock; i += kLanes) {
-      const Vec shifted = load(x + i) * inverse + kRounder;
-      const Bytes codes = __builtin_convertvector((Ints)shifted, Bytes);
-      __builtin_memcpy(out[b].codes + i, &codes, sizeof codes);
-      sums += shifted - kRounder;
+    for (int b = 0; b < kTogether; b += kLanes) {
+      const Vec peak = load(peaks + b);
+      store(inverses + b, peak > 1e-30f ? 127 / peak : Vec{});
+      store(scales + b, peak / 127);
     }
-    const float sum = sum_lanes(sums);
-    const bool finite = sum == sum;
-    out[b].scale = finite ? peak / 127 : sum;
-    out[b].bias = finite ? -zero * static_cast<int>(sum) : 0;
+    for (int b = 0; b < count; ++b, x += kBlock) {
+      Vec shifted[kVectors], sums{};
+      GEMKILN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        shifted[v] = load(x + v * kLanes) * inverses[b] + kRounder;
+        sums = v ? sums + (shifted[v] - kRounder) : shifted[v] - kRounder;
+      }
+      store_low_bytes(out[b].codes, shifted);
+      const float sum = sum_lanes(sums);
+      const bool finite = sum == sum;
+      out[b].scale = finite ? scales[b] : sum;
+      out[b].bias = finite ? -zero * static_cast<int>(sum) : 0;
+    }
   }
 }
 
