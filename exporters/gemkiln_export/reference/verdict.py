@@ -71,7 +71,8 @@ def faults_when_quantised(
         "states": ours.state_error - factor * yardstick.state_error,
         "entropies": ours.entropy_error - factor * yardstick.entropy_error,
         "argmax tokens": 1.0 * ~ours.same_argmax - factor * ~yardstick.same_argmax,
-        "routes": ours.route_error - factor * yardstick.route_error,
+        # In later steps the yardstick can drift so far that it would excuse a wrong router.
+        "routes": (ours.route_error - factor * yardstick.route_error)[ours.first_step],
     }
     beyond = [name for name, x in excesses.items() if not x.mean() <= 3 * x.std() / np.sqrt(x.size)]
     if not excesses["states"][ours.first_step].mean() <= 0:
