@@ -9,7 +9,7 @@ from tests.support.tools import ROOT
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/drafting.md", "docs/tools.md"]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("python", "files", "drafting", "tools"))]
 )
 def test_the_python_examples_run_and_print_what_they_show(
     page, bundles, tmp_path, monkeypatch, capsys

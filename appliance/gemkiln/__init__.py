@@ -27,11 +27,13 @@ from gemkiln.events import (
     Step,
 )
 from gemkiln.options import IMAGE_BUDGETS
+from gemkiln.prompt.attachments import Attachment, View
 
 __all__ = [
     "IMAGE_BUDGETS",
     "Answer",
     "Appliance",
+    "Attachment",
     "BundleError",
     "BusyError",
     "CanvasStats",
@@ -49,4 +51,5 @@ __all__ = [
     "RequestError",
     "Stats",
     "Step",
+    "View",
 ]

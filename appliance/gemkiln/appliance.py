@@ -3,8 +3,9 @@
 import math
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -19,11 +20,12 @@ from gemkiln.events import Filling, Load, Reading, Reply
 from gemkiln.guide.grammar import reply_grammar, value_grammar
 from gemkiln.guide.matcher import Guide, Guides
 from gemkiln.many import replies_in_order
-from gemkiln.options import FILL_OPTIONS, READ_OPTIONS, Mode, Options, read_options
+from gemkiln.options import FILE_OPTIONS, FILL_OPTIONS, READ_OPTIONS, Mode, Options, read_options
+from gemkiln.prompt.attachments import Attachment
 from gemkiln.prompt.builder import PromptBuilder
 from gemkiln.prompt.gaps import Parts, read_gaps
 from gemkiln.prompt.image_files import ImageSource
-from gemkiln.prompt.messages import Messages, read_turns
+from gemkiln.prompt.messages import Images, Messages, given_file, read_turns
 from gemkiln.prompt.questions import Questions, answer_sheet, read_questions, request_for
 from gemkiln.reply.channels import ends_in_thought
 from gemkiln.runtime.devices import fitted_plan, open_for
@@ -38,8 +40,6 @@ from gemkiln.runtime.stream import Stream, result_of
 from gemkiln.runtime.task import Request, Task
 
 DEFAULT_QUEUE = 64
-
-Images = Sequence[ImageSource] | None
 
 
 class Appliance:
@@ -88,6 +88,14 @@ class Appliance:
     @property
     def name(self) -> str:
         return self._bundle.folder.name
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    @property
+    def device_reason(self) -> str:
+        return "This version of gemkiln runs on the CPU only."
 
     @property
     def context(self) -> int:
@@ -160,14 +168,23 @@ class Appliance:
         """Completes a text whose gaps are marked as [___], as the model's answer to `prompt`."""
         return result_of(self._start_fill(text, prompt, images, options), Filling)
 
+    def attach(self, file: ImageSource, name: str = "", **options: Any) -> Attachment:
+        """Reads a picture, a PDF or a text file, and shows what the model will get of it."""
+        given = replace(given_file(file, "The call"), may_be_text=True, given_name=str(name))
+        return self._prompts.attach(given, read_options(options, FILE_OPTIONS))
+
+    def count_tokens(self, prompt: Messages, images: Images = None, **options: Any) -> int:
+        """The length of the prompt that `chat` would make, even beyond the context."""
+        turns, chosen = read_turns(prompt, images), self._options(options)
+        return len(self._prompts.draft(turns, chosen, self.context).ids)
+
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of some tokens, such as a Step's draft, up to the first end token."""
-        ids, size = list(token_ids), self._bundle.model.text.vocabulary
-        if not all(isinstance(token, Integral) and 0 <= int(token) < size for token in ids):
-            raise RequestError(
-                f"Only token ids can be decoded. Give whole numbers from 0 to {size - 1:,}."
-            )
-        return self._prompts.vocabulary.decode(ids, self._bundle.model.tokens.end)
+        return self._prompts.vocabulary.decode(self._ids(token_ids), self._bundle.model.tokens.end)
+
+    def spell(self, token_ids: Iterable[int]) -> list[str]:
+        """A text for each token, with markers by their names."""
+        return self._prompts.vocabulary.spell(self._ids(token_ids))
 
     def close(self) -> None:
         """Ends running requests within a step, and frees the model."""
@@ -211,6 +228,14 @@ class Appliance:
 
     def _options(self, given: Mapping[str, Any]) -> Options:
         return read_options(given).for_model(self.modes, has_drafter=self.has_drafter)
+
+    def _ids(self, token_ids: Iterable[int]) -> list[int]:
+        ids, size = list(token_ids), self._bundle.model.text.vocabulary
+        if not all(isinstance(token, Integral) and 0 <= int(token) < size for token in ids):
+            raise RequestError(
+                f"Only token ids can be decoded. Give whole numbers from 0 to {size - 1:,}."
+            )
+        return ids
 
     def _guide(self, request: Request) -> Guide | None:
         if not request.options.is_guided:

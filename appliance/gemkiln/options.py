@@ -37,7 +37,9 @@ class Options(BaseModel):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
     truncate: bool = False
+    continue_final_message: bool = False
     image_tokens: ImageTokens = 280
+    strip_tokens: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
     entropy_bound: float | None = Field(None, ge=0)
     confidence_threshold: float | None = Field(None, ge=0)
@@ -83,7 +85,8 @@ class Options(BaseModel):
 
 
 CHAT_OPTIONS = tuple(field.alias or name for name, field in Options.model_fields.items())
-READ_OPTIONS = ("seed", "image_tokens")
+FILE_OPTIONS = ("image_tokens", "strip_tokens")
+READ_OPTIONS = ("seed", *FILE_OPTIONS)
 FILL_OPTIONS = (
     *READ_OPTIONS,
     "max_steps",
@@ -125,7 +128,18 @@ def read_options(given: Mapping[str, Any], allowed: Collection[str] = CHAT_OPTIO
             raise RequestError("A stop string could cut the schema's value short. Leave stop out.")
     if options.top_logprobs and not options.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true. Set that too.")
-    return options.model_copy(update=checked)
+    if options.strip_tokens and options.strip_tokens < 2 * options.image_tokens:
+        raise RequestError(
+            f"strip_tokens={options.strip_tokens} has no room for two strips. Give "
+            f"{2 * options.image_tokens} or more, or a lower image_tokens."
+        )
+    options = options.model_copy(update=checked)
+    if options.continue_final_message and options.is_guided:
+        raise RequestError(
+            "A schema or a rule for tool calls holds for a whole reply. Leave it out, "
+            "or continue_final_message."
+        )
+    return options
 
 
 def _asks_for_nothing(name: str, value: object) -> bool:

@@ -62,7 +62,7 @@ def test_a_conversation_keeps_its_history_and_survives_mistakes(bundles, tmp_pat
     os.write(keyboard, "".join(f"{line}\n" for line in lines).encode())
     chat = run(*GEMKILN, "chat", bundles(), *SHORT, stdin=terminal, timeout=120)
     os.close(keyboard), os.close(terminal)
-    assert "Cannot read the picture '~nowhere.png'" in chat.stderr
+    assert "Cannot read the file '~nowhere.png'" in chat.stderr
     image = {"type": "image", "image": tmp_path / "a b.png"}
     history = [{"role": "user", "content": [image, {"type": "text", "text": "One"}]}]
     with Appliance(bundles()) as appliance:

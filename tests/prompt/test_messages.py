@@ -3,7 +3,8 @@ import base64
 import pytest
 
 from gemkiln import RequestError
-from gemkiln.prompt.messages import Attachment, Turn, read_turns
+from gemkiln.prompt.attachments import GivenFile
+from gemkiln.prompt.messages import Turn, read_turns
 from gemkiln.prompt.template import ChatTemplate
 from gemkiln.prompt.vocabulary import Vocabulary
 
@@ -19,20 +20,20 @@ def test_images_go_before_the_last_user_text_and_the_messages_are_left_alone():
     messages = [{"role": "user", "content": "Hi"}, last, {"role": "assistant", "content": None}]
     assert read_turns(messages, ["x.png", b"y"]) == [
         Turn("user", "Hi"),
-        Turn("user", ["a", Attachment("x.png"), Attachment(b"y"), "b"]),
+        Turn("user", ["a", GivenFile("x.png"), GivenFile(b"y"), "b"]),
         Turn("assistant", ""),
     ]
     assert len(last["content"]) == 2
 
 
 def test_one_image_needs_no_list():
-    assert read_turns("Hi", "x.png") == [Turn("user", [Attachment("x.png"), "Hi"])]
+    assert read_turns("Hi", "x.png") == [Turn("user", [GivenFile("x.png"), "Hi"])]
 
 
 def test_data_urls_are_decoded():
     url = "data:image/png;base64," + base64.b64encode(b"pixels").decode()
     parts = [{"type": "image_url", "image_url": value} for value in (url, {"url": url})]
-    assert read_turns([user(*parts)], None) == [Turn("user", [Attachment(b"pixels")] * 2)]
+    assert read_turns([user(*parts)], None) == [Turn("user", [GivenFile(b"pixels")] * 2)]
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,13 @@ from gemkiln.cli.inputs import (
     MaxTokensOption,
     ModeOption,
     SeedOption,
+    StripTokensOption,
     TemperatureOption,
     ThinkingOption,
     TopKOption,
     TopPOption,
     json_file,
+    parts_of,
     pictures_of,
     with_piped,
 )
@@ -44,9 +46,8 @@ from gemkiln.events import Reply
 from gemkiln.home import user_path
 from gemkiln.http.client import RemoteAppliance
 from gemkiln.options import read_options
-from gemkiln.prompt.image_files import load_image
 
-HELP = "/image FILE attaches a picture, /new starts over, /exit leaves. Ctrl-C stops a reply."
+HELP = "/file FILE attaches a file, /new starts over, /exit leaves. Ctrl-C stops a reply."
 
 
 def chat(
@@ -55,10 +56,14 @@ def chat(
         str | None, typer.Option("--prompt", "-p", help="Answer this and exit.")
     ] = None,
     image: ImageOption = None,
+    file: Annotated[
+        list[Path] | None, typer.Option(help="A text file, a picture or a PDF; repeatable.")
+    ] = None,
     device: DeviceOption = "auto",
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     thinking: ThinkingOption = False,
     image_tokens: ImageTokensOption = 280,
+    strip_tokens: StripTokensOption = None,
     max_tokens: MaxTokensOption = None,
     max_steps: MaxStepsOption = None,
     canvas_length: CanvasLengthOption = None,
@@ -84,6 +89,7 @@ def chat(
     options = {
         "thinking": thinking,
         "image_tokens": image_tokens,
+        "strip_tokens": strip_tokens,
         "max_tokens": max_tokens,
         "max_steps": max_steps,
         "canvas_length": canvas_length,
@@ -97,9 +103,10 @@ def chat(
         "schema": schema and json_file(schema),
     }
     read_options(options)  # mistakes show before the model loads
-    pictures = pictures_of(image)
+    attached = [{"type": "image", "image": picture} for picture in pictures_of(image)]
+    attached += [part for path in file or () for part in parts_of(path)]
     prompt = with_piped(prompt, wait=prompt is None)
-    if prompt is not None and not (prompt.strip() or pictures):
+    if prompt is not None and not (prompt.strip() or attached):
         raise RequestError("The message is empty. Give one with -p, or run this in a terminal.")
     settings = {"context": context, "cache_bits": cache_bits, "memory_gb": memory_gb}
     here = local or device != "auto" or any(v is not None for v in (threads, *settings.values()))
@@ -109,7 +116,7 @@ def chat(
         if served
         else open_model(model, device, slots=1, threads=threads, **settings) as appliance
     ):
-        session = Session(appliance, system, options, pictures)
+        session = Session(appliance, system, options, attached)
         if prompt is None:
             session.converse()
         else:
@@ -131,13 +138,13 @@ class Session:
         appliance: Appliance | RemoteAppliance,
         system: str | None,
         options: dict[str, Any],
-        pictures: Sequence[Any],
+        attached: Sequence[dict[str, Any]],
     ) -> None:
         self._appliance = appliance
         self._options = options
         self._opening = [{"role": "system", "content": system}] if system else []
         self._history: list[dict[str, Any]] = []
-        self._pictures = list(pictures)
+        self._attached = list(attached)
 
     def converse(self) -> None:
         with suppress(ImportError):
@@ -158,26 +165,25 @@ class Session:
                 say("\nStopped. /exit or Ctrl-D leaves.", "dim")
             except GemkilnError as error:
                 say(f"Error: {error}", "red")
-                if self._history or self._pictures:
-                    say("/new drops the conversation so far and any attached pictures.", "dim")
+                if self._history or self._attached:
+                    say("/new drops the conversation so far and any attached files.", "dim")
 
     def ask(self, text: str) -> None:
-        parts = [{"type": "image", "image": picture} for picture in self._pictures]
-        message = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+        message = {"role": "user", "content": [*self._attached, {"type": "text", "text": text}]}
         events = self._appliance.stream([*self._opening, *self._history, message], **self._options)
         with closing(events), closing(ReplyPrinter(self._appliance.decode)) as printer:
             for event in events:
                 printer.show(event)
                 if isinstance(event, Reply):
                     self._history += [message, {"role": "assistant", "content": event.text}]
-                    self._pictures = []
+                    self._attached = []
 
     def _handle(self, line: str) -> None:
         command, _, argument = line.partition(" ")
         if line == "/new":
-            self._history, self._pictures = [], []
-        elif command == "/image" and argument:
-            self._pictures.append(load_image(_typed_path(argument.strip()), 1))
+            self._history, self._attached = [], []
+        elif command in ("/file", "/image") and argument:
+            self._attached += parts_of(Path(_typed_path(argument.strip())))
             say("Attached to your next message.", "dim")
         elif re.fullmatch(r"/\w+", line):
             say(HELP, "dim")

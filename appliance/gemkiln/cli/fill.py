@@ -12,6 +12,7 @@ from gemkiln.cli.inputs import (
     ImageTokensOption,
     MaxStepsOption,
     SeedOption,
+    StripTokensOption,
     pictures_of,
     with_piped,
 )
@@ -29,6 +30,7 @@ def fill(
     ] = None,
     image: ImageOption = None,
     image_tokens: ImageTokensOption = 280,
+    strip_tokens: StripTokensOption = None,
     max_steps: MaxStepsOption = None,
     seed: SeedOption = None,
     device: DeviceOption = "auto",
@@ -37,7 +39,12 @@ def fill(
     as_json: JsonOption = False,
 ) -> None:
     """Fill the gaps of a text together, and keep the rest as it is."""
-    options = {"image_tokens": image_tokens, "max_steps": max_steps, "seed": seed}
+    options = {
+        "image_tokens": image_tokens,
+        "strip_tokens": strip_tokens,
+        "max_steps": max_steps,
+        "seed": seed,
+    }
     if text is None:
         text = (with_piped(None, wait=True) or "").rstrip("\r\n")
     read_options(options), separated(text)  # mistakes show before the model loads

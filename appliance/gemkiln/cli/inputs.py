@@ -1,5 +1,6 @@
 """What commands that ask the model have in common: options, pictures and piped text."""
 
+import base64
 import json
 import select
 import sys
@@ -13,12 +14,16 @@ from gemkiln.cli.console import say
 from gemkiln.errors import RequestError
 from gemkiln.home import user_path
 from gemkiln.options import Mode
-from gemkiln.prompt.image_files import load_image
+from gemkiln.prompt.image_files import load_pictures
+from gemkiln.prompt.text_files import read_text
 
 PIPE_PATIENCE_SECONDS = 3
 
-ImageOption = Annotated[list[Path] | None, typer.Option(help="A picture; repeatable.")]
+ImageOption = Annotated[list[Path] | None, typer.Option(help="A picture or a PDF; repeatable.")]
 ImageTokensOption = Annotated[int, typer.Option(help="70, 140, 280, 560 or 1120 a picture.")]
+StripTokensOption = Annotated[
+    int | None, typer.Option(help="Cut a long picture into strips, of this many tokens in all.")
+]
 ThinkingOption = Annotated[bool, typer.Option("--thinking", help="Think before answering.")]
 MaxTokensOption = Annotated[int | None, typer.Option(help="Most tokens of a reply.")]
 MaxStepsOption = Annotated[int | None, typer.Option(help="Most denoising steps a canvas.")]
@@ -36,7 +41,17 @@ SeedOption = Annotated[int | None, typer.Option(help="Makes replies repeatable."
 
 
 def pictures_of(paths: list[Path] | None) -> list[Image.Image]:
-    return [load_image(path, number) for number, path in enumerate(paths or (), 1)]
+    """Read now, so that a fault shows before the model loads."""
+    return [page for path in paths or () for page in load_pictures(path, f"the picture '{path}'")]
+
+
+def parts_of(path: Path) -> list[dict[str, Any]]:
+    """A file of any kind, as parts of a message."""
+    if (text := read_text(path, path.name, f"the file '{path}'")) is None:
+        return [{"type": "image", "image": picture} for picture in pictures_of([path])]
+    encoded = base64.b64encode(text.encode()).decode()
+    name = path.name.encode(errors="replace").decode()
+    return [{"type": "file", "file": {"file_data": encoded, "filename": name}}]
 
 
 def json_file(path: Path) -> Any:

@@ -8,7 +8,14 @@ import typer
 
 from gemkiln.cli.choice import ContextOption, DeviceOption, ModelArgument, ThreadsOption, open_model
 from gemkiln.cli.console import JsonOption, print_table, printable
-from gemkiln.cli.inputs import ImageOption, ImageTokensOption, SeedOption, pictures_of, with_piped
+from gemkiln.cli.inputs import (
+    ImageOption,
+    ImageTokensOption,
+    SeedOption,
+    StripTokensOption,
+    pictures_of,
+    with_piped,
+)
 from gemkiln.errors import RequestError
 from gemkiln.options import read_options
 from gemkiln.prompt.questions import read_questions
@@ -25,6 +32,7 @@ def read(
     ] = None,
     image: ImageOption = None,
     image_tokens: ImageTokensOption = 280,
+    strip_tokens: StripTokensOption = None,
     seed: SeedOption = None,
     device: DeviceOption = "auto",
     context: ContextOption = None,
@@ -41,7 +49,7 @@ def read(
                 "Write each once, as 'Is it spam? | yes | no'."
             )
         questions[asked] = labels
-    options = {"image_tokens": image_tokens, "seed": seed}
+    options = {"image_tokens": image_tokens, "strip_tokens": strip_tokens, "seed": seed}
     read_options(options), read_questions(questions)  # mistakes show before the model loads
     pictures = pictures_of(image)
     text = with_piped(text, wait=text is None and not pictures) or ""

@@ -49,9 +49,22 @@ class ImagePart(Echoed):
     image_url: ImageUrl
 
 
+class FileContent(Closed):
+    file_data: str = Field(description="A picture, a PDF or a text, in base64 or as a data: URL.")
+    filename: str | None = None
+
+
+class FilePart(Echoed):
+    type: Literal["file"]
+    file: FileContent
+
+
+Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
+
+
 class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: str | list[Part] | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
@@ -61,7 +74,8 @@ class Message(Echoed):
     @property
     def pictures(self) -> list[str]:
         parts = self.content if isinstance(self.content, list) else []
-        return [part.image_url.url for part in parts if isinstance(part, ImagePart)]
+        files = (part for part in parts if not isinstance(part, TextPart))
+        return [p.image_url.url if isinstance(p, ImagePart) else p.file.file_data for p in files]
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=limits.MOST_MESSAGES)]
@@ -100,6 +114,7 @@ class Body(Closed):
     model: str | None = None
     seed: int | None = None
     image_tokens: ImageTokens | None = None
+    strip_tokens: int | None = None
 
     def fields(self, names: tuple[str, ...]) -> dict[str, Any]:
         given = self.model_dump(by_alias=True, exclude={"messages", "images", "prompt"})
@@ -133,6 +148,7 @@ class ChatBody(SampledBody):
         None
     )
     thinking: bool | None = None
+    continue_final_message: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     mode: Mode | None = None

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from gemkiln.http.errors import Refusal
-from gemkiln.prompt.image_files import count_pixels
-from gemkiln.prompt.messages import data_url
+from gemkiln.prompt.image_files import HEAD_BYTES, count_pixels, media_type
+from gemkiln.prompt.messages import file_data
+from gemkiln.prompt.text_files import MEDIA_TYPES
 
 MOST_BODY_BYTES = 32 << 20
 MOST_UPLOAD_BYTES = 1 << 30
@@ -46,12 +47,14 @@ def parse_body(content: bytes) -> Any:
 
 
 def check_contents(body: Any, pictures: Sequence[str]) -> None:
-    """`pictures` are the data URLs in `body`. Tokenising and decoding are what take time."""
+    """`pictures` are the encoded files in `body`. Tokenising and decoding are what take time."""
     if len(pictures) > MOST_PICTURES:
         raise too_large("The request", MOST_PICTURES, "pictures")
-    if len(json.dumps(body, ensure_ascii=False)) - sum(map(len, pictures)) > MOST_CHARACTERS:
+    files = [file_data(url, f"Picture {number}") for number, url in enumerate(pictures, 1)]
+    texts = sum(len(f) for f in files if not media_type(f[:HEAD_BYTES]).startswith(MEDIA_TYPES))
+    characters = len(json.dumps(body, ensure_ascii=False)) - sum(map(len, pictures)) + texts
+    if characters > MOST_CHARACTERS:
         raise too_large("The request", MOST_CHARACTERS, "characters beside its pictures")
-    files = (data_url(url, f"Picture {number}") for number, url in enumerate(pictures, 1))
     if sum(map(count_pixels, files)) > MOST_PIXELS:
         raise too_large("The request", MOST_PIXELS, "pixels in its pictures")
 

@@ -1,19 +1,19 @@
 """Joins a rendered conversation and its pictures into the prompt that the backbone reads."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.errors import RequestError
 from gemkiln.options import Options
+from gemkiln.prompt.attachments import Attachment, GivenFile, View, quoted, views_of
+from gemkiln.prompt.continuation import begun_tokens, split_begun_reply
 from gemkiln.prompt.declarations import declaration
-from gemkiln.prompt.image_files import load_image
-from gemkiln.prompt.image_grid import Picture, fit_picture, size_image
-from gemkiln.prompt.messages import Attachment, Turn
-from gemkiln.prompt.overflow import fit_prompt
+from gemkiln.prompt.image_grid import Picture
+from gemkiln.prompt.messages import Turn
+from gemkiln.prompt.overflow import fit_prompt, require_room
 from gemkiln.prompt.prompt import ImageSpan, Prompt
 from gemkiln.prompt.schemas import with_instruction
 from gemkiln.prompt.template import ChatTemplate
@@ -28,35 +28,59 @@ class PromptBuilder:
         self._template = ChatTemplate(source, bundle.model.tokens.template_names, self.vocabulary)
 
     def build(self, turns: Sequence[Turn], options: Options, context: int) -> Prompt:
+        prompt = self.draft(turns, options, context)
+        require_room(prompt, turns, options, context)
+        return prompt
+
+    def draft(self, turns: Sequence[Turn], options: Options, context: int) -> Prompt:
+        """The prompt, even if it is too long."""
+        begun = None
+        if options.continue_final_message:
+            turns, begun = split_begun_reply(turns)
         if options.json_schema is not None:
             turns = with_instruction(turns, options.json_schema)
-        tools, pictures = (
-            [*map(declaration, options.tools)],
-            self._pictures(turns, options, context),
-        )
+        tools = [*map(declaration, options.tools)]
+        turns, pictures = self._with_files_read(turns, options, context)
 
         def of(kept: Sequence[Turn]) -> Prompt:
             rendered = self._template.encode(kept, thinking=options.thinking, tools=tools)
-            shown = [pictures[id(attachment)] for attachment in _attachments(kept)]
+            if begun:
+                rendered += begun_tokens(begun, rendered, self.vocabulary)
+            shown = [pictures[id(file)] for file in _files(kept)]
             return replace(
                 self._with_pictures(rendered, shown), dropped_messages=len(turns) - len(kept)
             )
 
         return fit_prompt(turns, of, options, context)
 
-    def _pictures(self, turns: Sequence[Turn], options: Options, room: int) -> dict[int, Picture]:
-        """Newest first. Those that no prompt can have room for are only measured, not held."""
-        vision, pictures = self._model.vision, {}
-        for number, attachment in reversed([*enumerate(_attachments(turns), 1)]):
-            image, budget = (
-                load_image(attachment.source, number),
-                attachment.budget or options.image_tokens,
-            )
-            grid = size_image(*image.size, budget, vision.patch_size * vision.pool_size)
-            room -= grid.tokens
-            measured = Picture(grid, np.empty(0, np.uint8), 0)
-            pictures[id(attachment)] = fit_picture(image, budget, vision) if room > 0 else measured
-        return pictures
+    def attach(self, file: GivenFile, options: Options) -> Attachment:
+        if (text := file.text(1)) is not None:
+            tokens = len(self.vocabulary.encode_text(quoted(file.name, text)))
+            return Attachment(name=file.name, text=text, views=(), tokens=tokens)
+        views = tuple(self._views(file, 1, options, math.inf))
+        tokens = sum(view.tokens for view in views)
+        return Attachment(name=file.name, text=None, views=views, tokens=tokens)
+
+    def _views(self, file: GivenFile, number: int, options: Options, room: float) -> Iterator[View]:
+        budgets = options.image_tokens, options.strip_tokens
+        return views_of(file, number, *budgets, self._model.vision, room)
+
+    def _with_files_read(
+        self, turns: Sequence[Turn], options: Options, room: int
+    ) -> tuple[list[Turn], dict[int, Picture]]:
+        """Each file becomes its text, or a part for each picture.
+
+        Newest first, so that those for which no prompt can have room are not held in memory.
+        """
+        read: dict[int, list[str | GivenFile]] = {}
+        pictures: dict[int, Picture] = {}
+        for number, file in reversed([*enumerate(_files(turns), 1)]):
+            text = file.text(number)
+            parts = read[id(file)] = [] if text is None else [quoted(file.name, text)]
+            for view in () if parts else self._views(file, number, options, room):
+                parts.append(part := replace(file))
+                pictures[id(part)], room = view._picture, room - view.tokens
+        return [_with_parts(turn, read) for turn in turns], pictures
 
     def _with_pictures(self, rendered: list[int], pictures: Sequence[Picture]) -> Prompt:
         tokens = self._model.tokens
@@ -86,5 +110,23 @@ class PromptBuilder:
         return starts[1] if is_system else 0
 
 
-def _attachments(turns: Sequence[Turn]) -> list[Attachment]:
-    return [part for turn in turns for part in turn.parts if isinstance(part, Attachment)]
+def _files(turns: Sequence[Turn]) -> list[GivenFile]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, GivenFile)]
+
+
+def _with_parts(turn: Turn, read: Mapping[int, list[str | GivenFile]]) -> Turn:
+    """A template trims each part of text, so a file's is joined to its neighbours here."""
+    if isinstance(turn.content, str):
+        return turn
+    parts: list[str | GivenFile] = []
+    after_file = False
+    for given in turn.content:
+        is_file = isinstance(given, GivenFile)
+        for part in read[id(given)] if is_file else [given]:
+            before = parts[-1] if parts and (is_file or after_file) else None
+            if isinstance(before, str) and isinstance(part, str):
+                parts[-1] = f"{before}\n\n{part}"
+            else:
+                parts.append(part)
+        after_file = is_file
+    return replace(turn, content=parts)

@@ -24,6 +24,11 @@ class Grid:
     def tokens(self) -> int:
         return self.columns * self.rows
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """In pixels."""
+        return self.columns * self.cell, self.rows * self.cell
+
 
 def size_image(width: int, height: int, budget: int, cell: int) -> Grid:
     """The largest grid of the picture's shape within the budget. Nothing else sizes a picture."""
@@ -57,6 +62,12 @@ class Picture:
         return patches.astype(np.float32) / np.float32(255), positions
 
 
+def measure_picture(size: tuple[int, int], budget: int, vision: VisionModel) -> Picture:
+    """Without pixels, for a picture that is counted and cannot be in the prompt."""
+    grid = size_image(*size, budget, vision.patch_size * vision.pool_size)
+    return Picture(grid, np.empty(0, np.uint8), 0)
+
+
 def fit_picture(image: Image.Image, budget: int, vision: VisionModel) -> Picture:
     grid = size_image(*image.size, budget, vision.patch_size * vision.pool_size)
     longest = max(grid.columns, grid.rows) * vision.pool_size
@@ -65,8 +76,7 @@ def fit_picture(image: Image.Image, budget: int, vision: VisionModel) -> Picture
             f"A {image.width}x{image.height} picture is {longest} patches long at this budget, "
             f"and this model reads up to {vision.max_position}. Lower image_tokens or crop it."
         )
-    size = (grid.columns * grid.cell, grid.rows * grid.cell)
-    pixels = np.asarray(image.resize(size, Image.Resampling.BICUBIC))
+    pixels = np.asarray(image.resize(grid.size, Image.Resampling.BICUBIC))
     digest = hashlib.sha256(repr(grid).encode())
     digest.update(pixels.data)
     return Picture(grid, pixels, -1 - (int.from_bytes(digest.digest()[:8]) >> 1))

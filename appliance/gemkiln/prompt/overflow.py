@@ -31,12 +31,15 @@ def fit_prompt(
             cuts, to_lose, hi=len(cuts) - 1, key=lambda c: whole - len(from_turn(c).ids)
         )
         prompt = from_turn(cuts[enough])
+    return prompt
+
+
+def require_room(prompt: Prompt, turns: Sequence[Turn], options: Options, context: int) -> None:
     if len(prompt.ids) >= context:
-        droppable = cuts and not options.truncate
+        droppable = sum(turn.role == "user" for turn in turns) > 1 and not options.truncate
         raise ContextError(
             f"The prompt has {len(prompt.ids):,} tokens, which leaves no room for a reply in a "
             f"context of {context:,}. Shorten it, "
             f"{'let truncate drop its oldest turns, ' if droppable else ''}"
             "or start with a larger context."
         )
-    return prompt

@@ -1,5 +1,6 @@
 """The tokenizer, with markers kept apart from text in both directions."""
 
+import codecs
 import re
 from collections.abc import Collection, Iterable
 from itertools import takewhile
@@ -36,3 +37,9 @@ class Vocabulary:
         """Up to the first of `ends`, and without broken characters."""
         kept = takewhile(lambda token: token not in ends, token_ids)
         return b"".join(map(self.token_bytes, kept)).decode(errors="ignore")
+
+    def spell(self, token_ids: Iterable[int]) -> list[str]:
+        """A character of several tokens stands at the last of them."""
+        names = {token: name for name, token in self.markers.items()}
+        characters = codecs.getincrementaldecoder("utf-8")("replace")
+        return [names.get(t) or characters.decode(self.token_bytes(t)) for t in token_ids]

@@ -77,7 +77,7 @@ class Generation(Task):
         tokens = self._guide.take(canvas) if self._guide else canvas
         deltas = self._writer.extend(tokens, samples.logits)
         if not self._canvases:
-            if self._writer.is_blank and not self._blank_steps:
+            if self._is_blank and not self._blank_steps:
                 self._retry(stats.steps)
                 return []
             stats = replace(stats, steps=stats.steps + self._blank_steps)
@@ -89,6 +89,11 @@ class Generation(Task):
             self._canvas, self._held = None, 1
             self._encoded = min(self._encoded, len(self._ids) - 1)
         return self._written(deltas)
+
+    @property
+    def _is_blank(self) -> bool:
+        """A reply that is continued may rightly have nothing to add."""
+        return self._writer.is_blank and not self._options.continue_final_message
 
     def _retry(self, blank_steps: int) -> None:
         self._blank_steps, self._writer = blank_steps, self._new_writer()
@@ -112,7 +117,7 @@ class Generation(Task):
 
     def _reply(self, finish_reason: FinishReason) -> Reply:
         self.finished, writer = True, self._writer
-        if writer.is_blank:
+        if self._is_blank:
             logging.getLogger("gemkiln").warning("The model's reply is empty. Reword the request.")
         stats = self._stats(len(writer.token_ids), self._first_text, int(self._blank_steps > 0))
         return Reply(
