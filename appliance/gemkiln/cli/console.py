@@ -1,6 +1,7 @@
 """Messages and progress, on standard error so that standard output holds only results."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,9 @@ from rich.progress import DownloadColumn, Progress
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+# Set by the page, which draws a bar from the lines.
+FINE_PROGRESS = "GEMKILN_FINE_PROGRESS"
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -46,7 +50,8 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 @contextmanager
 def progress_bar(label: str, *, in_bytes: bool = False) -> Iterator[Update]:
-    """Where there is no terminal, it logs a line for every tenth."""
+    """Where there is no terminal, it logs a line for every tenth, or for every hundredth."""
+    marks = 100 if os.environ.get(FINE_PROGRESS) else 10
     columns = [*Progress.get_default_columns(), *([DownloadColumn()] if in_bytes else [])]
     bar = Progress(
         *columns,
@@ -62,9 +67,9 @@ def progress_bar(label: str, *, in_bytes: bool = False) -> Iterator[Update]:
         nonlocal logged
         bar.start()
         bar.update(task, completed=done, total=total, description=label)
-        if bar.disable and 10 * done // total > logged:
-            logged = 10 * done // total
-            say(f"{label}: {10 * logged}%")
+        if bar.disable and marks * done // total > logged:
+            logged = marks * done // total
+            say(f"{label}: {100 * logged // marks}%")
 
     try:
         yield update

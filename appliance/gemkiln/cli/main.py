@@ -16,6 +16,7 @@ from gemkiln.cli.console import Notices, say
 from gemkiln.cli.doctor import doctor
 from gemkiln.cli.export import export
 from gemkiln.cli.fill import fill
+from gemkiln.cli.importing import import_model
 from gemkiln.cli.pull import pull
 from gemkiln.cli.read import read
 from gemkiln.cli.serve import serve
@@ -28,6 +29,7 @@ OWN_FLAGS = ("--help", "--version")
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, chat, batch, read, fill, pull, models, rm, export, verify, bench, doctor):
     app.command()(command)
+app.command("import")(import_model)
 
 
 @app.callback(invoke_without_command=True)
