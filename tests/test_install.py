@@ -59,5 +59,7 @@ def test_it_exports_chats_and_serves(
     first_run = run(gemkiln, "chat", "starter", "-p", "Spell kiln", cwd=tmp_path)
     assert first_run.stdout == "Letters: K I L N\n"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with serving(tmp_path / "model", command=[gemkiln]) as address, direct.open(address) as page:
-        assert b"Soft tokens per picture" in page.read()
+    with serving(tmp_path / "model", command=[gemkiln]) as address:
+        for route, words in (("", b"New chat"), ("page/static/main.js", b"function start")):
+            with direct.open(f"{address}/{route}") as page:
+                assert words in page.read()

@@ -78,13 +78,12 @@ def test_a_picture_is_answered_in_the_browser(exported, tmp_path):
     # Random weights never end their turn, so the context ends the reply after one canvas.
     with serving(exported[1], "--context", "200") as address, chromium() as browser:
         chat = Chat(browser.new_page(), address)
-        chat.page.get_by_label("70", exact=True).check()
         chat.attach(tmp_path / "photo.jpg")
-        chat.send("What is this?")
-        chat.wait_for_status("tokens/s", seconds=1200)
+        chat.choose_budget(70)
+        chat.ask("What is this?", seconds=1200)
         # The prompt is 63 soft tokens, their 2 markers, 4 of text and 9 of the template.
-        expect(chat.status).to_contain_text("122 tokens, 48 steps")
-        expect(chat.log.get_by_test_id("bot")).to_contain_text(re.compile(r"\w{3}"))
+        expect(chat.reply).to_contain_text("122 tokens 48 steps")
+        expect(chat.reply.locator(".answer")).to_contain_text(re.compile(r"\w{3}"))
 
 
 def test_gemma4_and_its_assistant_export_and_draft():

@@ -10,7 +10,6 @@ from PIL import Image
 from gemkiln.http import limits
 from gemkiln.http.access import Access
 from gemkiln.http.errors import Refusal
-from gemkiln_ui.site import build_page_site, private_uploads
 from tests.support.hub import running_hub
 from tests.support.scripted import saying
 from tests.support.serving import plain_client, running
@@ -23,10 +22,7 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 def client(bundles):
     appliance = saying(bundles(), "Hi")
     with (
-        private_uploads(),
-        running(
-            appliance, build_page_site(appliance, "", None), origins=("app://notes",)
-        ) as address,
+        running(appliance, with_page=True, origins=("app://notes",)) as address,
         plain_client(address) as plain,
     ):
         plain.appliance = appliance

@@ -45,19 +45,45 @@ def chromium():
 class Chat:
     def __init__(self, page, address):
         self.page = page
-        self.box = page.locator("#message textarea")
-        self.status = page.locator("#status")
-        self.log = page.locator("#chat")
-        page.goto(address)
-        expect(self.box).to_be_visible(timeout=60_000)
+        self.box = page.locator("#message")
+        self.log = page.locator("#messages")
+        self.reply = page.locator("#messages .reply").last
+        self.tray = page.locator("#tray")
+        self.meter = page.locator("#meter")
+        self.faults = page.locator("#faults")
+        self.listed = page.locator("#conversations .name")
+        self.visit(address)
+
+    def visit(self, address):
+        self.page.goto("about:blank")  # or an address that differs in its # would not load
+        self.page.goto(address)
+        expect(self.page.locator("#talk[data-ready]")).to_be_visible(timeout=60_000)
+
+    def button(self, name, within=None):
+        return (within or self.page).get_by_role("button", name=name, exact=True)
 
     def attach(self, *paths):
-        self.page.locator("#message input[type=file]").set_input_files(paths)
-        expect(self.page.locator("#message .thumbnail-item")).to_have_count(len(paths))
+        staged = self.tray.locator(".staged")
+        before = staged.count()
+        self.page.locator("#chooser").set_input_files(paths)
+        expect(staged).to_have_count(before + len(paths))
+
+    def choose_budget(self, budget):
+        self.tray.get_by_role("radio", name=str(budget), exact=True).check()
+
+    def open_settings(self):
+        if not self.page.locator("#settings").is_visible():
+            self.button("Settings").click()
+        return self.page.locator("#settings")
 
     def send(self, text):
         self.box.fill(text)
-        self.box.press("Enter")
+        self.button("Send").click()
+        expect(self.box).to_have_value("")
 
-    def wait_for_status(self, pattern, seconds=60):
-        expect(self.status).to_contain_text(re.compile(pattern), timeout=1000 * seconds)
+    def ask(self, text, seconds=60):
+        self.send(text)
+        self.wait_for_reply(seconds)
+
+    def wait_for_reply(self, seconds=60):
+        expect(self.reply.locator(".facts")).to_contain_text("tokens/s", timeout=1000 * seconds)

@@ -96,3 +96,34 @@ class Dictated(Watched):
             ]
 
         self.runner.run = dictate
+
+
+class Stepped(Scripted):
+    """Each step waits for a permit. A first step is unsure of its second half, and says ?."""
+
+    def __init__(self, bundle, text, **options):
+        self.permits, self.passes, said = threading.Semaphore(0), 0, dictation(text)
+
+        def script(canvas):
+            self.passes += 1
+            assert self.permits.acquire(timeout=60)
+            samples, half = said(canvas), len(canvas.ids) // 2
+            if canvas.soft_embedding is None:
+                samples.argmax[half:], samples.entropy[half:] = tokens("?")[0], 2
+            return samples
+
+        super().__init__(bundle, script, **options)
+
+    def allow(self, steps=10_000):
+        self.permits.release(steps)
+
+    def close(self):
+        self.allow()
+        super().close()
+
+    def prompts(self):
+        """What was encoded for each request, as text."""
+        texts = {}
+        for chunk in (s for s in self.segments if not isinstance(s, CanvasPass)):
+            texts[chunk.table] = texts.get(chunk.table, "") + "".join(self.spell(chunk.ids))
+        return list(texts.values())

@@ -2,13 +2,15 @@
 
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import httpx
 import openai
 
+from gemkiln.home import home
 from gemkiln.http import server
 from gemkiln.http.access import Access
+from gemkiln.http.host import Host
 from gemkiln.http.site import build_site
 
 
@@ -20,10 +22,16 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def running(appliance, page=None, **access):
+def running(appliance, with_page=False, **access):
     """Yields its address. The appliance is closed with it."""
-    with appliance, server.listen("127.0.0.1", 0, None) as listener:
-        served = server.Server(build_site(appliance, Access(**access), page), drain_seconds=0)
+    with ExitStack() as stack:
+        host, page = stack.enter_context(closing(Host(appliance))), None
+        listener = stack.enter_context(server.listen("127.0.0.1", 0, None))
+        if with_page:
+            from gemkiln_ui.site import page_site
+
+            page = stack.enter_context(page_site(host, home(), access.get("key")))
+        served = server.Server(build_site(host, Access(**access), page), drain_seconds=0)
         thread = threading.Thread(target=served.run, args=[[listener]])
         thread.start()
         try:

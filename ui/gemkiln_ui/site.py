@@ -1,67 +1,120 @@
 """The page as a web application."""
 
+import logging
 import os
 import secrets
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import gradio as gr
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gemkiln import Appliance
+from gemkiln import GemkilnError
+from gemkiln_ui.chat.actions import Chat
 from gemkiln_ui.guard import OwnFilesOnly
-from gemkiln_ui.page import CSS, THEME, build_page
+from gemkiln_ui.history.database import Database
+from gemkiln_ui.history.library import GoneError, Library
+from gemkiln_ui.host import Host
+from gemkiln_ui.page import STATIC, THEME, build_page, styles
+from gemkiln_ui.routes import ChatRoutes
+from gemkiln_ui.tabs.pulling import Puller
 
-# Whatever a reply contains, the browser loads nothing from another host.
-CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'"
+HEADERS = {
+    # Whatever a reply contains, the browser loads nothing from another host. Gradio needs the rest.
+    "Content-Security-Policy": "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; "
+    "form-action 'self'; base-uri 'self'; object-src 'none'; frame-ancestors 'self'",
+    "X-DNS-Prefetch-Control": "off",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
-class ContentPolicy:
+class Policies:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def with_policy(message: Message) -> None:
+        async def with_policies(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).append("Content-Security-Policy", CONTENT_POLICY)
+                headers = MutableHeaders(scope=message)
+                headers.update(HEADERS)
+                # Or a deleted conversation would live on in the browser's cache.
+                if scope["path"].startswith("/page/"):
+                    headers["Cache-Control"] = "no-store"
             await send(message)
 
-        await self._app(scope, receive, with_policy)
+        await self._app(scope, receive, with_policies)
 
 
 @contextmanager
-def private_uploads() -> Iterator[None]:
+def page_site(host: Host, data_folder: Path, key: str | None) -> Iterator[FastAPI]:
+    with (
+        _private_uploads(),
+        closing(Database(data_folder)) as database,
+        closing(Chat(host, Library(database))) as chat,
+        closing(Puller()) as puller,
+    ):
+        if database.fault:
+            logging.getLogger("gemkiln").warning(database.fault)
+        yield _build_site(chat, puller, key)
+
+
+@contextmanager
+def _private_uploads() -> Iterator[None]:
     """Gradio would keep pictures for ever, in a folder that every user of the machine can read."""
     with tempfile.TemporaryDirectory(prefix="gemkiln-uploads-") as folder:
         os.environ["GRADIO_TEMP_DIR"] = folder
         try:
             yield
         finally:
-            del os.environ["GRADIO_TEMP_DIR"]
+            os.environ.pop("GRADIO_TEMP_DIR", None)
 
 
-def build_page_site(appliance: Appliance, notice: str, key: str | None) -> FastAPI:
+def _build_site(chat: Chat, puller: Puller, key: str | None) -> FastAPI:
     def has_key(_user: str, password: str) -> bool:
         return secrets.compare_digest(password.encode(), (key or "").encode())
 
+    async def require_login(request: Request) -> None:
+        if not await gradio_app.is_authenticated(request):
+            raise HTTPException(401, "You are signed out. Reload the page, and enter the key.")
+
     site = FastAPI(openapi_url=None)
     site.add_middleware(OwnFilesOnly)
-    site.add_middleware(ContentPolicy)
+    site.add_middleware(Policies)
+    for kind in (GemkilnError, RequestValidationError, UnicodeEncodeError):
+        site.add_exception_handler(kind, _refusal)
+    site.include_router(ChatRoutes(chat).router(), dependencies=[Depends(require_login)])
+    site.mount("/page/static", StaticFiles(directory=STATIC))
     gr.mount_gradio_app(
         site,
-        build_page(appliance, notice),
+        build_page(chat.host, puller),
         path="/",
         auth=has_key if key else None,
         auth_message="Enter any name, and the key as the password.",
         theme=THEME,
-        css=CSS,
+        head=f"<style>{styles()}</style>",  # Gradio would rewrite the selectors of `css`
+        favicon_path=str(STATIC / "icon.svg"),
         footer_links=[],
         run_history=False,
         ssr_mode=False,
         enable_monitoring=False,
         mcp_server=False,
     )
+    gradio_app = site.routes[-1].app  # type: ignore[attr-defined]
     return site
+
+
+async def _refusal(_request: Request, error: Exception) -> JSONResponse:
+    reason = str(error)
+    if isinstance(error, RequestValidationError):
+        reason = f"The page's request cannot be used: {error.errors()[0]['msg']}. Reload the page."
+    elif isinstance(error, UnicodeEncodeError):
+        reason = "The text holds half of a character. Remove it, and try again."
+    status = 404 if isinstance(error, GoneError) else 400
+    return JSONResponse({"detail": reason.encode(errors="replace").decode()}, status)

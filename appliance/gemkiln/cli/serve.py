@@ -1,13 +1,13 @@
 """`gemkiln serve`"""
 
 import re
+from contextlib import closing
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
-from gemkiln import starter
-from gemkiln.appliance import DEFAULT_QUEUE
+from gemkiln.appliance import DEFAULT_QUEUE, Appliance
 from gemkiln.cli.choice import (
     CacheBitsOption,
     ContextOption,
@@ -20,7 +20,7 @@ from gemkiln.cli.choice import (
 )
 from gemkiln.cli.console import say
 from gemkiln.errors import GemkilnError
-from gemkiln.store import STARTER
+from gemkiln.home import home
 
 
 def serve(
@@ -51,9 +51,10 @@ def serve(
     """Serve the chat page and the OpenAI protocol."""
     from gemkiln.http import server
     from gemkiln.http.access import Access
+    from gemkiln.http.host import Host
     from gemkiln.http.registry import announced
     from gemkiln.http.site import build_site
-    from gemkiln_ui.site import build_page_site, private_uploads
+    from gemkiln_ui.site import page_site
 
     origins = tuple(origin.rstrip("/") for origin in allow_origin or ())
     if unusable := [origin for origin in origins if not re.fullmatch(r"[\w+.-]+://[^/*]+", origin)]:
@@ -65,22 +66,26 @@ def serve(
         "slots": slots,
         "cache_bits": cache_bits,
         "memory_gb": memory_gb,
+        "max_queue": max_queue,
+        "threads": threads,
     }
     with (
         # The port comes first, so that a clash does not wait for the model to load.
         server.listen(host, port, api_key) as listener,
-        private_uploads(),
-        open_model(model, device, max_queue=max_queue, threads=threads, **settings) as appliance,
+        closing(Host(open_model(model, device, **settings), device, **settings)) as loaded,
+        page_site(loaded, home(), api_key) as page,
     ):
-        notice = starter.NOTICE if appliance.name == STARTER else ""
         access = Access(
             api_key, server.is_loopback(listener), host, tuple(allow_host or ()), origins
         )
-        site = build_site(appliance, access, build_page_site(appliance, notice, api_key))
-        room = f"A context of {appliance.context:,} tokens for {appliance.slots} at once"
-        say(f"{room}, in up to {decimal(appliance.planned_memory)} of memory.", "dim")
-        with announced(listener, access.own_token, appliance._bundle):
-            say(f"OpenAI clients take the base URL {server.address(listener)}/v1", "dim")
-            running = server.Server(site, drain_seconds)
-            say(f"Serving {appliance.name} at {server.address(listener)} (Ctrl-C stops it)")
-            running.run([listener])
+        loaded.accompany(lambda appliance: announced(listener, access.own_token, appliance._bundle))
+        running = server.Server(build_site(loaded, access, page), drain_seconds)
+        _introduce(loaded.appliance, server.address(listener))
+        running.run([listener])
+
+
+def _introduce(appliance: Appliance, address: str) -> None:
+    room = f"A context of {appliance.context:,} tokens for {appliance.slots} at once"
+    say(f"{room}, in up to {decimal(appliance.planned_memory)} of memory.", "dim")
+    say(f"OpenAI clients take the base URL {address}/v1", "dim")
+    say(f"Serving {appliance.name} at {address} (Ctrl-C stops it)")

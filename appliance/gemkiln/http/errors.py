@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from gemkiln.errors import BusyError, ClosedError, ContextError, GemkilnError, RequestError
+from gemkiln.http.host import NoModelError
 
 RETRY_SECONDS = 2
 KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -73,6 +74,8 @@ def as_refusal(error: BaseException) -> Refusal:
             return Refusal(400, str(error), param=named[1] if named else None)
         case BusyError():
             return Refusal(429, str(error), "queue_full")
+        case NoModelError():
+            return Refusal(503, str(error), "model_not_loaded")
         case ClosedError():
             return stopping()
         case GemkilnError():
@@ -82,7 +85,9 @@ def as_refusal(error: BaseException) -> Refusal:
 
 
 def stopping() -> Refusal:
-    return Refusal(503, "The server is stopping. Try again once it is back.", "shutting_down")
+    return Refusal(
+        503, "The server is stopping, or changing its model. Try again shortly.", "shutting_down"
+    )
 
 
 async def answer_error(_request: Request, error: Exception) -> AsciiJson:

@@ -11,7 +11,7 @@ from gemkiln.http.errors import Refusal, stopping
 from gemkiln.http.metrics import Metrics
 
 COUNTED_ROUTES = ("/v1/chat/completions", "/v1/read", "/v1/fill", "/v1/models")
-UPLOAD_ROUTE = "/gradio_api/upload"
+UPLOAD_ROUTES = ("/page/files", "/gradio_api/upload")
 OWN_CLIENT = "gemkiln.own_client"
 
 
@@ -74,7 +74,7 @@ class Gate:
         if self._access.is_own(authorization):
             scope[OWN_CLIENT] = True
             return receive
-        limit = limits.MOST_UPLOAD_BYTES if path == UPLOAD_ROUTE else limits.MOST_BODY_BYTES
+        limit = limits.MOST_UPLOAD_BYTES if path in UPLOAD_ROUTES else limits.MOST_BODY_BYTES
         return _bounded(receive, int(headers.get("content-length", 0)), limit)
 
 

@@ -20,6 +20,7 @@ from gemkiln.http.bodies import ChatBody, FillBody, ReadBody
 from gemkiln.http.completion import Completion
 from gemkiln.http.errors import AsciiJson, ErrorBody, Refusal, as_refusal
 from gemkiln.http.gate import is_own_client
+from gemkiln.http.host import Host
 from gemkiln.http.metrics import Metrics
 from gemkiln.http.relay import last_event, relay
 from gemkiln.prompt.messages import data_url
@@ -52,8 +53,8 @@ class JsonRoute(APIRoute):
 
 
 class Api:
-    def __init__(self, appliance: Appliance, metrics: Metrics) -> None:
-        self._appliance = appliance
+    def __init__(self, host: Host, metrics: Metrics) -> None:
+        self._host = host
         self._metrics = metrics
         self._created = int(time.time())
         self._builders = anyio.CapacityLimiter(BUILDERS)
@@ -74,15 +75,13 @@ class Api:
 
     async def chat(self, body: ChatBody, request: Request) -> Response:
         """OpenAI's chat completions. gemkiln's own options are extra fields."""
+        appliance = self._named(body.model)
 
         def submit() -> Stream:
             messages = [message.model_dump() for message in body.messages]
-            return self._appliance.stream(messages, **body.options())
+            return appliance.stream(messages, **body.options())
 
-        stream, completion = (
-            await self._start(body, request, submit),
-            Completion(self._appliance, body),
-        )
+        stream, completion = await self._start(body, request, submit), Completion(appliance, body)
         if not body.stream:
             return AsciiJson(completion.whole(await self._result(stream, request)))
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -90,10 +89,11 @@ class Api:
 
     async def read(self, body: ReadBody, request: Request) -> Response:
         """Answers multiple-choice questions about a text or pictures, in one step."""
+        appliance = self._named(body.model)
 
         def submit() -> Stream:
             pictures, options = _decoded(body.images), body.options()
-            return self._appliance._start_read(body.text, body.questions, pictures, options)
+            return appliance._start_read(body.text, body.questions, pictures, options)
 
         reading = await self._result(await self._start(body, request, submit), request)
         answers = [asdict(answer) for answer in reading.answers]
@@ -101,10 +101,11 @@ class Api:
 
     async def fill(self, body: FillBody, request: Request) -> Response:
         """Completes a text whose gaps are marked as [___]."""
+        appliance = self._named(body.model)
 
         def submit() -> Stream:
             prompt, pictures = body.model_dump()["prompt"], _decoded(body.images)
-            return self._appliance._start_fill(body.text, prompt, pictures, body.options())
+            return appliance._start_fill(body.text, prompt, pictures, body.options())
 
         filling = await self._result(await self._start(body, request, submit), request)
         return AsciiJson(
@@ -113,22 +114,20 @@ class Api:
 
     async def models(self) -> Response:
         """The one model that is loaded."""
-        return AsciiJson({"object": "list", "data": [self._description()]})
+        return AsciiJson({"object": "list", "data": [self._description(self._host.appliance)]})
 
     async def model(self, name: str) -> Response:
-        self._check_model(name)
-        return AsciiJson(self._description())
+        return AsciiJson(self._description(self._named(name)))
 
     async def health(self) -> Response:
         """200 while requests are taken, and 503 once they are not."""
-        self._appliance._check_open()
+        self._host.appliance._check_open()
         return AsciiJson({"status": "ok"})
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def _description(self) -> dict[str, Any]:
-        appliance = self._appliance
+    def _description(self, appliance: Appliance) -> dict[str, Any]:
         return {
             "id": appliance.name,
             "object": "model",
@@ -139,10 +138,12 @@ class Api:
             "has_drafter": appliance.has_drafter,
         }
 
-    def _check_model(self, name: str | None) -> None:
-        if name not in (None, "", ANY_MODEL, self._appliance.name):
-            message = f"This server has no model {name!r:.80}. Use {self._appliance.name!r}."
+    def _named(self, name: str | None) -> Appliance:
+        appliance = self._host.appliance
+        if name not in (None, "", ANY_MODEL, appliance.name):
+            message = f"This server has no model {name!r:.80}. Use {appliance.name!r}."
             raise Refusal(404, message, "model_not_found", "model")
+        return appliance
 
     async def _start(
         self, body: ChatBody | ReadBody | FillBody, request: Request, submit: Callable[[], Stream]
@@ -152,7 +153,6 @@ class Api:
                 limits.check_contents(body.model_dump(exclude_none=True), body.pictures)
             return submit()
 
-        self._check_model(body.model)
         return await anyio.to_thread.run_sync(checked, limiter=self._builders)
 
     async def _result(self, stream: Stream, request: Request) -> Any:

@@ -9,27 +9,27 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gemkiln.appliance import Appliance
 from gemkiln.errors import GemkilnError
 from gemkiln.http.access import Access
 from gemkiln.http.errors import answer_error
 from gemkiln.http.gate import Gate, Traffic, is_api
+from gemkiln.http.host import Host
 from gemkiln.http.metrics import Metrics
 from gemkiln.http.routes import Api
 
 
 @dataclass(frozen=True)
 class Site:
-    appliance: Appliance
+    host: Host
     app: ASGIApp
     traffic: Traffic
 
 
-def build_site(appliance: Appliance, access: Access, page: ASGIApp | None = None) -> Site:
-    metrics, traffic = Metrics(appliance), Traffic()
+def build_site(host: Host, access: Access, page: ASGIApp | None = None) -> Site:
+    metrics, traffic = Metrics(host), Traffic()
     # The viewers of the OpenAPI document would load their scripts from elsewhere.
     api = FastAPI(title="gemkiln", version=version("gemkiln"), docs_url=None, redoc_url=None)
-    api.include_router(Api(appliance, metrics).router())
+    api.include_router(Api(host, metrics).router())
     for kind in (GemkilnError, HTTPException, RequestValidationError, Exception):
         api.add_exception_handler(kind, answer_error)
 
@@ -42,4 +42,4 @@ def build_site(appliance: Appliance, access: Access, page: ASGIApp | None = None
         app = CORSMiddleware(
             app, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
         )
-    return Site(appliance, app, traffic)
+    return Site(host, app, traffic)

@@ -1,0 +1,87 @@
+"""The settings panel's values, and the options that they stand for."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from gemkiln import Appliance, RequestError
+
+# Balanced is the checkpoint's own: 48 steps, a bound of 0.1 and a threshold of 0.005.
+PACES: dict[str, dict[str, float]] = {
+    "fast": {"max_steps": 32, "entropy_bound": 0.3, "confidence_threshold": 0.02},
+    "balanced": {},
+    "careful": {"max_steps": 96, "entropy_bound": 0.03, "confidence_threshold": 0.002},
+}
+DENOISING = ("max_steps", "entropy_bound", "confidence_threshold", "canvas_length")
+RAW = ("max_tokens", "temperature", "top_k", "top_p", *DENOISING, "draft_tokens")
+
+
+class Settings(BaseModel):
+    """Numbers are as they were typed, and a blank leaves the choice to the pace or the model."""
+
+    system: str = ""
+    thinking: bool = False
+    pace: Literal["fast", "balanced", "careful"] = "balanced"
+    mode: Literal["diffusion", "autoregressive"] = "diffusion"
+    drafter: bool = True
+    seed: str = ""
+    max_tokens: str = ""
+    temperature: str = ""
+    top_k: str = ""
+    top_p: str = ""
+    max_steps: str = ""
+    entropy_bound: str = ""
+    confidence_threshold: str = ""
+    canvas_length: str = ""
+    draft_tokens: str = ""
+    tools: str = ""
+    answer_schema: str = ""
+
+    def options(self, appliance: Appliance) -> dict[str, Any]:
+        """The panel outlasts a change of mode or model, so what does not apply is left out."""
+        typed = {name: getattr(self, name).strip() for name in ("seed", *RAW)}
+        options: dict[str, Any] = {n: number(n, text) for n, text in typed.items() if text}
+        mode = self.mode if self.mode in appliance.modes else appliance.modes[0]
+        if mode == "diffusion":
+            options = PACES[self.pace] | options | {"draft_tokens": None}
+        else:
+            options = {name: value for name, value in options.items() if name not in DENOISING}
+        if not (self.drafter and appliance.has_drafter):
+            options["draft_tokens"] = 0
+        return options | {
+            "mode": mode,
+            "thinking": self.thinking,
+            "tools": _parsed("The tools are", self.tools),
+            "schema": _parsed("The schema is", self.answer_schema),
+        }
+
+    def unusual(self) -> list[str]:
+        """A few words on each setting that would surprise someone who had forgotten it."""
+        notes = {
+            "System prompt": self.system.strip(),
+            "Thinking": self.thinking,
+            self.pace.capitalize(): self.pace != "balanced" and self.mode == "diffusion",
+            "Left to right": self.mode == "autoregressive",
+            f"Seed {self.seed.strip():.20}": self.seed.strip(),
+            "Raw settings": any(getattr(self, name).strip() for name in RAW),
+            "Tools": self.tools.strip(),
+            "Schema": self.answer_schema.strip(),
+        }
+        return [note for note, applies in notes.items() if applies]
+
+
+def number(name: str, text: str) -> int | float:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    raise RequestError(f"The setting {name} is {text!r:.40}. Type a number, or leave it blank.")
+
+
+def _parsed(what: str, text: str) -> Any:
+    try:
+        return json.loads(text) if text.strip() else None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{what} not valid JSON: {error}. Mend it in the settings.") from None

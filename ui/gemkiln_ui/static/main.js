@@ -1,0 +1,126 @@
+// Starts the Chat tab. The server renders all of its HTML; these modules put that in place.
+
+import * as composer from "./composer.js";
+import * as conversations from "./conversations.js";
+import * as dialogs from "./dialogs.js";
+import { adopt, settings, takeSettings } from "./settings.js";
+import { $, clearComplaints, complain, kept, on } from "./shell.js";
+import * as transcript from "./transcript.js";
+
+const browser = kept("localStorage");
+const narrow = matchMedia("(max-width: 62rem)");
+const PANELS = { list: "#search", settings: "#settings textarea" };
+
+function showPanel(name, shown) {
+  document.body.classList.toggle(`with-${name}`, shown);
+  $(`#talk > header [data-action=toggle-${name}]`).ariaExpanded = shown;
+}
+
+function togglePanel(name) {
+  const shown = !document.body.classList.contains(`with-${name}`);
+  showPanel(name, shown);
+  if (!narrow.matches) browser.set(name + "Panel", shown);
+  const usesKeys = !matchMedia("(pointer: coarse)").matches;
+  $(shown && usesKeys ? PANELS[name] : `#talk > header [data-action=toggle-${name}]`)?.focus();
+}
+
+function placePanels() {
+  showPanel("list", !narrow.matches && browser.get("listPanel", true));
+  showPanel("settings", !narrow.matches && browser.get("settingsPanel", false));
+}
+
+function escape() {
+  const menu = $(".menu[open]");
+  if (menu) {
+    menu.open = false;
+    $("summary", menu).focus();
+  } else if (narrow.matches && $("body:is(.with-list, .with-settings)")) {
+    placePanels();
+  } else if (!composer.endEdit()) {
+    transcript.stop();
+  }
+}
+
+function shortcut(event) {
+  if (event.defaultPrevented || event.isComposing || $("dialog[open]")) return;
+  if (!$("#talk").checkVisibility()) return;
+  const held = (event.ctrlKey || event.metaKey) && event.key?.toLowerCase();
+  if (event.key === "Escape") {
+    escape();
+  } else if (held === "k") {
+    event.preventDefault();
+    showPanel("list", true);
+    $("#search").select();
+  } else if (held === "o" && event.shiftKey) {
+    event.preventDefault();
+    transcript.open("").catch(complain);
+  }
+}
+
+function keepAddress() {
+  const { conversation } = transcript.view;
+  if (location.hash.slice(1) === conversation) return;
+  history.pushState(null, "", conversation ? `#${conversation}` : location.pathname + location.search);
+}
+
+/** `gradio` fires the events of the page's other parts. */
+export async function start(gradio) {
+  const refresh = () => Promise.all([transcript.refresh(), conversations.list()]).catch(complain);
+  const openAddress = () => transcript.open(location.hash.slice(1)).catch(complain);
+  const actions = {
+    ...transcript.actions,
+    ...composer.actions,
+    ...conversations.actions,
+    ...dialogs.actions,
+    "toggle-list": () => togglePanel("list"),
+    "toggle-settings": () => togglePanel("settings"),
+    "close-panels": placePanels,
+    "show-models": gradio.showModels,
+  };
+  document.addEventListener("click", async (event) => {
+    const element = event.target.closest("[data-action]");
+    if (!element || (element.href && (event.ctrlKey || event.metaKey || event.shiftKey))) return;
+    event.preventDefault();
+    if (element.ariaBusy === "true") return; // a double click
+    element.ariaBusy = true;
+    try {
+      await actions[element.dataset.action](element);
+    } catch (error) {
+      complain(error);
+    }
+    element.ariaBusy = null;
+  });
+  document.addEventListener("keydown", shortcut);
+  narrow.addEventListener("change", placePanels);
+  addEventListener("popstate", openAddress);
+  addEventListener("focus", refresh);
+
+  const otherTabs = new BroadcastChannel("gemkiln");
+  otherTabs.addEventListener("message", refresh);
+  on("stored", () => {
+    otherTabs.postMessage("changed");
+    conversations.list().catch(complain);
+  });
+  let model;
+  on("shown", () => {
+    keepAddress();
+    if (model !== transcript.view.model) gradio.modelChanged();
+    model = transcript.view.model;
+  });
+  on("opened", () => {
+    if (transcript.view.settings) adopt(transcript.view.settings);
+    gradio.showSettings();
+    clearComplaints();
+    if (narrow.matches) placePanels();
+    if (!matchMedia("(pointer: coarse)").matches) $("#message").focus();
+  });
+
+  window.gemkiln = { settings, takeSettings, refresh };
+  placePanels();
+  transcript.startTranscript();
+  composer.startComposer();
+  conversations.startConversations();
+  dialogs.startDialogs();
+  await Promise.all([openAddress(), conversations.list().catch(complain)]);
+  $("#talk").dataset.ready = "";
+}

@@ -1,0 +1,90 @@
+"""The tab for `fill` and `read`."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from gemkiln import IMAGE_BUDGETS, GemkilnError, RequestError
+from gemkiln_ui.chat.settings import number
+from gemkiln_ui.host import STARTER, Host
+from gemkiln_ui.rendering.templates import render
+from gemkiln_ui.tabs import PRIVATE, fragment
+
+GAP = re.compile(r"\[_+\]")
+FILL_INFO = "Mark each gap as `[___]`, with an underscore a token."
+READ_INFO = "One a line, with its labels after bars."
+
+
+def build_gaps_tab(host: Host) -> None:
+    def shared(files: list[str] | None, budget: int, seed: str) -> dict[str, Any]:
+        attach = host.appliance.attach
+        return {
+            "images": [attach(f, Path(f).name, image_tokens=budget) for f in files or ()],
+            "seed": number("seed", seed) if seed.strip() else None,
+        }
+
+    def fill(text: str, prompt: str, *rest: Any) -> str:
+        filling = host.appliance.fill(text, prompt.strip() or None, **shared(*rest))
+        runs = list(zip(GAP.split(text), [*filling.gaps, ""], strict=True))
+        return render("filling", runs=runs, stats=filling.stats)
+
+    def read(text: str, typed: str, *rest: Any) -> str:
+        reading = host.appliance.read(text, _questions(typed), **shared(*rest))
+        return render("reading", reading=reading, is_starter=host.appliance.name == STARTER)
+
+    with gr.Row(equal_height=False):
+        with gr.Column(elem_id="fill"):
+            fragment("<h2>Fill the gaps</h2>")
+            example = "Counting: 3 [__] 6 [_] 8"
+            gapped = gr.Textbox(example, label="Text with gaps", info=FILL_INFO, lines=4)
+            prompt = gr.Textbox(
+                "Count from 3 to 8",
+                label="The request that it answers",
+                info="Blank asks for the gaps to be filled.",
+                lines=2,
+            )
+            fill_button, filled = gr.Button("Fill", variant="primary"), fragment()
+        with gr.Column(elem_id="read"):
+            fragment("<h2>Read and classify</h2>")
+            about = "It may be blank if there are files."
+            text = gr.Textbox("You have won a cruise!", label="Text to read", info=about, lines=4)
+            asked = "Is it spam? | yes | no\nWhat is it about? | money | travel | other"
+            questions = gr.Textbox(asked, label="Questions", info=READ_INFO, lines=2)
+            read_button, answers = gr.Button("Read", variant="primary"), fragment()
+    with gr.Accordion("Files and seed, for both", open=False):
+        both = [
+            gr.File(label="Pictures, PDFs or texts", file_count="multiple", height=140),
+            gr.Radio(list(IMAGE_BUDGETS), value=280, label="Soft tokens per picture"),
+            gr.Textbox("", label="Seed of the gaps' noise", max_lines=1),
+        ]
+    fill_button.click(_shown(fill), [gapped, prompt, *both], filled, **PRIVATE)
+    read_button.click(_shown(read), [text, questions, *both], answers, **PRIVATE)
+
+
+def _shown(work: Callable[..., str]) -> Callable[..., Iterator[str]]:
+    def run(*inputs: Any) -> Iterator[str]:
+        yield render("note", text="Working…", kind="busy")
+        try:
+            yield work(*inputs)
+        except GemkilnError as error:
+            yield render("note", text=str(error), kind="error")
+
+    return run
+
+
+def _questions(typed: str) -> dict[str, list[str]]:
+    questions = {}
+    for line in filter(str.strip, typed.splitlines()):
+        question, *labels = map(str.strip, line.split("|"))
+        if len(labels) < 2 or question in questions:
+            raise RequestError(
+                f"The question {line!r:.80} has too few labels or is asked twice. "
+                "Write each once, as: Is it spam? | yes | no"
+            )
+        questions[question] = labels
+    if not questions:
+        raise RequestError("There is no question. Write one, such as: Is it spam? | yes | no")
+    return questions

@@ -1,0 +1,101 @@
+"""The Models tab: the machine, the stored models, and getting another."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import gradio as gr
+
+from gemkiln import GemkilnError
+from gemkiln_ui.host import STARTER, Host
+from gemkiln_ui.rendering.templates import render
+from gemkiln_ui.tabs import PRIVATE, fragment
+from gemkiln_ui.tabs.pulling import Puller
+
+POLL_SECONDS = 0.7
+ON_BUTTONS = """
+element.addEventListener("click", (event) => {
+  const choice = event.target.closest("button[data-choice]")?.dataset;
+  if (choice && (!choice.confirm || confirm(choice.confirm))) trigger("click", {...choice});
+});
+"""
+REFRESH_CHAT = "() => { window.gemkiln?.refresh(); }"
+
+
+def build_models_tab(host: Host, puller: Puller, opened: Sequence[Callable[..., Any]]) -> None:
+    def listed(note: str = "", kind: str = "") -> str:
+        appliance = None
+        with suppress(GemkilnError):
+            appliance = host.appliance
+        return render(
+            "models",
+            appliance=appliance,
+            is_starter=bool(appliance and appliance.name == STARTER),
+            memory=host.memory(),
+            models=host.models(),
+            note=note,
+            kind=kind,
+        )
+
+    def progress(fault: str = "") -> tuple[str, gr.Timer]:
+        is_busy = puller.is_busy  # first, so that the last tick shows the end
+        return render("pull", job=puller.job, fault=fault), gr.Timer(active=is_busy)
+
+    def refresh() -> tuple[Any, ...]:
+        return *progress(), listed()
+
+    def tick() -> tuple[Any, ...]:
+        return (*progress(), gr.skip()) if puller.is_busy else refresh()
+
+    def choose(event: gr.EventData) -> Iterator[str]:
+        name = str(event.name)
+        try:
+            if event.choice == "remove":
+                host.remove(name)
+                yield listed(f"Removed {name}.")
+                return
+            yield listed(f"Loading {name}…", "busy")
+            host.switch(name)
+            yield listed(f"{name} is loaded.")
+        except (GemkilnError, OSError) as error:
+            yield listed(str(error), "error")
+
+    def starting(command: Any) -> Callable[[str, str], tuple[str, gr.Timer]]:
+        def start(source: str, name: str) -> tuple[str, gr.Timer]:
+            try:
+                puller.start(command, source, name)
+            except GemkilnError as error:
+                return progress(str(error))
+            return progress()
+
+        return start
+
+    stored = fragment(js_on_load=ON_BUTTONS, elem_id="models")
+    fragment("<h2>Get a model</h2>")
+    status = fragment(js_on_load=ON_BUTTONS, elem_id="pull")
+    with gr.Row(equal_height=False):
+        with gr.Column():
+            source = gr.Textbox(
+                "diffusiongemma",
+                label="Download",
+                info="diffusiongemma or gemma4 (52 GB each), or a Hugging Face id.",
+                max_lines=1,
+            )
+            pull = gr.Button("Pull", variant="primary")
+        with gr.Column():
+            folder = gr.Textbox(
+                "",
+                label="From a disk",
+                info="A bundle's or a checkpoint's folder, on the server.",
+                placeholder="/media/stick/diffusiongemma",
+                max_lines=1,
+            )
+            import_button = gr.Button("Import")
+    name = gr.Textbox("", label="Name in the store", placeholder="Its own", max_lines=1)
+    timer = gr.Timer(POLL_SECONDS, active=False)
+    gr.on(list(opened), refresh, None, [status, timer, stored], **PRIVATE)
+    timer.tick(tick, None, [status, timer, stored], **PRIVATE)
+    stored.click(choose, None, stored, **PRIVATE).then(fn=None, js=REFRESH_CHAT)
+    status.click(puller.stop, **PRIVATE)
+    pull.click(starting("pull"), [source, name], [status, timer], **PRIVATE)
+    import_button.click(starting("import"), [folder, name], [status, timer], **PRIVATE)
