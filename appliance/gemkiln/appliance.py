@@ -90,14 +90,6 @@ class Appliance:
         return self._bundle.folder.name
 
     @property
-    def device(self) -> str:
-        return "cpu"
-
-    @property
-    def device_reason(self) -> str:
-        return "This version of gemkiln runs on the CPU only."
-
-    @property
     def context(self) -> int:
         return self._plan.context
 

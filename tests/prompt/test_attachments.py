@@ -98,12 +98,18 @@ def test_strips_cover_the_picture_overlap_and_stay_within_the_total():
         ("これは日本語のテキストです。", "shift_jis"),
         ("这是一个普通的中文文本文件。", "gb18030"),
         ("BMW and GIF89a are words.", "ascii"),
+        ("\x1b[31mred\x1b[0m \x1b[1mbold\x1b[0m", "ascii"),
         ("ID3 tags name a song.", "ascii"),
     ],
 )
 def test_a_text_file_is_read_in_its_own_encoding(starter, text, encoding):
     attached = starter.attach(text.replace("\n", "\r\n").encode(encoding), "notes")
     assert (attached.text, attached.views) == (text, ())
+
+
+def test_a_stray_byte_does_not_change_the_encoding(starter):
+    text = "Привет, мир. Это журнал."
+    assert starter.attach(text.encode() + b"\xe9 a").text == f"{text}\ufffd a"
 
 
 def test_a_text_file_stays_text_behind_a_fence_of_its_own(bundles):

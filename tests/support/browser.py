@@ -65,7 +65,7 @@ class Chat:
     def attach(self, *paths):
         staged = self.tray.locator(".staged")
         before = staged.count()
-        self.page.locator("#chooser").set_input_files(paths)
+        self.page.locator("#chooser").set_input_files(list(paths))
         expect(staged).to_have_count(before + len(paths))
 
     def choose_budget(self, budget):

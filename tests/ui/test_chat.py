@@ -92,6 +92,9 @@ def test_retry_and_edit_keep_every_version(page, chatting, bundles):
     chat.button("Edit the message").click()
     expect(chat.box).to_have_value("First")
     chat.box.fill("Mended")
+    chat.visit(page.url)
+    page.locator("#search").press("Escape")
+    expect(chat.box).to_have_value("Mended")
     chat.box.press("Enter")
     expect(answer).to_have_text("Reply 3")
     expect(typed).to_have_text(["Mended"])
@@ -140,6 +143,10 @@ def test_settings_reach_the_model_and_come_back_with_their_conversation(page, ch
     chat.listed.click()
     expect(panel.get_by_label("System prompt")).to_have_value("Be brief.")
     expect(chat.meter.locator(".chip")).to_have_count(5)
+    panel.get_by_label("Seed").fill("8")
+    expect(chat.meter).to_contain_text("Seed 8")
+    page.reload()
+    expect(panel.get_by_label("Seed")).to_have_value("8")
 
 
 def test_the_meter_warns_before_the_limit_and_a_refused_message_is_kept(chatting, bundles):
@@ -224,7 +231,10 @@ def test_at_phone_width_nothing_overflows(page, chatting, bundles, scheme):
     chat.ask("x" * 90)
     for part in ("html", "#scroller", "#composer"):
         assert page.locator(part).evaluate("e => e.scrollWidth <= e.clientWidth"), part
-    expect(chat.button("Send")).to_be_in_viewport()
+    chat.attach(*[{"name": f"{n}.txt", "mimeType": "", "buffer": b"a"} for n in range(4)])
+    chat.box.fill("a line\n" * 20)
+    for part in (chat.button("Send"), chat.meter):
+        expect(part).to_be_in_viewport(ratio=1)
     paper = {"light": "rgb(255, 255, 255)", "dark": "rgb(17, 17, 19)"}[scheme]
     expect(page.locator("body")).to_have_css("background-color", paper)
     expect(chat.listed).to_be_hidden()

@@ -33,6 +33,8 @@ class Parsed(HTMLParser):
         ("Then\n$$ \\sqrt{2} $$", "msqrt"),
         (r"So \(a_1\).", "msub"),
         ("\\[\na^2\n\\]", "msup"),
+        ("Text:\n$$\nx = a\n- b^2\n$$", "msup"),
+        ("\\[\nx = a\n+ b^2\n\\]", "msup"),
         ("See https://example.org/a.", "a"),
     ],
 )
@@ -44,6 +46,7 @@ def test_code_tables_maths_and_links_are_rendered(text, tag):
     "text",
     [
         "It costs $5, or $6 with tax.",
+        "Use $HOME/$USER here.",
         "A Vec<String> and a <div> tag, in main.py.",
         "<script>document.title = 1</script>",
         '<img src="a.png" onerror="f()">',

@@ -11,10 +11,11 @@ from playwright.sync_api import expect
 from gemkiln import Appliance, GemkilnError
 from gemkiln.http.host import Host, NoModelError
 from gemkiln.store import default_model
+from tests.support.small_models import picture
 from tests.support.tools import in_process
 
 
-def test_fill_and_read_give_their_results_or_the_cause(page, chatting):
+def test_fill_and_read_give_their_results_or_the_cause(page, chatting, tmp_path):
     chat = chatting(Appliance("starter"))
     page.get_by_role("tab", name="Fill and read").click()
     chat.button("Fill").click()
@@ -22,6 +23,10 @@ def test_fill_and_read_give_their_results_or_the_cause(page, chatting):
     page.get_by_label("Text with gaps").fill("No gap")
     chat.button("Fill").click()
     expect(page.locator("#fill .error")).to_contain_text("The text has no gap")
+    page.get_by_text("Files and seed").click()
+    picture(100, 9000).save(tmp_path / "long.png")
+    page.locator(".sheet input[type=file]").first.set_input_files(tmp_path / "long.png")
+    expect(page.locator("#attached")).to_contain_text("158 soft tokens So long a picture")
     page.get_by_label("Questions").fill("<b>${1}{{a}}? | yes | no")
     chat.button("Read").click()
     expect(page.locator("#read h3")).to_have_text("<b>${1}{{a}}?")

@@ -1,6 +1,7 @@
 """The tray of files, in Chromium and over the starter."""
 
 import base64
+import hashlib
 import io
 
 import numpy as np
@@ -79,3 +80,22 @@ def test_files_are_pasted_and_dropped_and_a_bad_one_costs_nothing(page, chatting
         chat.button(f"Remove {name}").click()
     chat.box.press("Enter")
     expect(chat.reply.locator(".answer")).to_have_text("The main colour is blue.")
+
+
+def test_a_message_that_waits_for_its_file_goes_to_no_other_chat(page, chatting):
+    chat, held = chatting(Watched("starter")), []
+    chat.ask("Hello")
+    page.route("**/page/files?*", lambda route: held.append(route), times=1)
+    with page.expect_request("**/page/files?*"):
+        page.evaluate(GIVE_FILES, ["drop", [("a.txt", "YQ==")]])
+    chat.box.fill("For the first")
+    chat.box.press("Enter")
+    chat.button("New chat").click()
+    expect(chat.log.locator(".welcome")).to_be_visible()
+    held[0].continue_()
+    expect(chat.tray).to_contain_text("a.txt")
+    expect(chat.box).to_have_value("For the first")
+    # As another tab would, on removing the same file.
+    page.request.post(f"{page.url}page/files/{hashlib.sha256(b'a').hexdigest()}/discard")
+    chat.ask("For the second")
+    expect(chat.listed).to_have_text(["For the second", "Hello"])

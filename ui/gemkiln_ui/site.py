@@ -96,7 +96,7 @@ def _build_site(chat: Chat, puller: Puller, key: str | None) -> FastAPI:
         build_page(chat.host, puller),
         path="/",
         auth=has_key if key else None,
-        auth_message="Enter any name, and the key as the password.",
+        auth_message="To open gemkiln, type any name (not a blank), and the key as the password.",
         theme=THEME,
         head=f"<style>{styles()}</style>",  # Gradio would rewrite the selectors of `css`
         favicon_path=str(STATIC / "icon.svg"),

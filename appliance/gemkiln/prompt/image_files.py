@@ -93,6 +93,11 @@ def media_type(head: bytes) -> str:
     return chardet.detect(head, include_encodings=["utf-8", "cp1252"])["mime_type"] or ""
 
 
+def is_pdf(head: bytes) -> bool:
+    """Some have a byte order mark or a web server's headers first."""
+    return bool(re.match(rb"(\xef\xbb\xbf|HTTP/[^\0]{0,1000}?\n)?\s*%PDF-\d", head))
+
+
 def is_binary(head: bytes) -> bool:
     """A text may well begin with the two letters that mark a BMP."""
     return bool(re.search(rb"[\0-\x08]", head))
@@ -115,7 +120,7 @@ def not_an_image(head: bytes) -> UnusableError:
 def _pages(file: BinaryIO) -> Iterator[list[Page]]:
     head = file.read(HEAD_BYTES)
     file.seek(0)
-    if head.lstrip().startswith(b"%PDF-"):
+    if is_pdf(head):
         with open_pdf(file) as pdf:
             _check_count(len(pdf))
             yield [Page(pdf.size(n), functools.partial(pdf.draw, n)) for n in range(len(pdf))]

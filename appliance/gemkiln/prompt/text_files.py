@@ -11,6 +11,7 @@ from gemkiln.prompt.image_files import (
     UnusableError,
     explained,
     is_binary,
+    is_pdf,
     media_type,
     opened,
 )
@@ -31,14 +32,22 @@ def read_text(source: FileSource, name: str, label: str) -> str | None:
         kind, claimed = media_type(head), mimetypes.guess_type(f"/{name}")[0] or ""
         # A text that is called a picture is most often a failed download.
         is_failed = claimed.startswith(("image/", "application/pdf")) and "svg" not in claimed
-        is_media = kind == "application/pdf" or (kind.startswith(MEDIA_TYPES) and is_binary(head))
+        is_media = is_pdf(head) or (kind.startswith(MEDIA_TYPES) and is_binary(head))
         if not head or is_failed or is_media:
             return None
         content = head + file.read(MOST_TEXT_BYTES)
-        sample = b" " + content if kind.startswith(MEDIA_TYPES) else content  # past a signature
-        found = chardet.detect(sample, max_bytes=len(sample), include_encodings=ENCODINGS)
-        if not found["encoding"]:
+        if not (encoding := _encoding(content)):
             raise UnusableError(f"it is neither an image nor text. Save it as text, or {ACCEPTED}")
         if len(content) > MOST_TEXT_BYTES:
             raise UnusableError(f"it has more than {MOST_TEXT_BYTES:,} bytes of text. Send a part")
-        return content.decode(found["encoding"], "replace").replace("\r\n", "\n")
+        return content.decode(encoding, "replace").replace("\r\n", "\n")
+
+
+def _encoding(content: bytes) -> str | None:
+    """A log is UTF-8 even with colour codes or a stray byte, where a detector would give up."""
+    as_utf8 = content.decode("utf-8", "replace")
+    broken = as_utf8.count("\N{REPLACEMENT CHARACTER}")
+    sound = len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - broken
+    if b"\0" not in content and 10 * broken <= sound:
+        return "utf-8-sig"
+    return chardet.detect(content, max_bytes=len(content), include_encodings=ENCODINGS)["encoding"]

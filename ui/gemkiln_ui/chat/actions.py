@@ -90,6 +90,7 @@ class Chat:
 
         def store() -> Message:
             reply.state, reply.error, reply.stats = "running", "", None
+            reply.model = self.host.appliance.name
             self.library.save(reply)
             self.library.touch(reply, settings.model_dump())
             return reply

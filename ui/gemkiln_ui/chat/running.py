@@ -11,6 +11,8 @@ from gemkiln_ui.history.records import Call, Message, StoredStep
 
 Event = Progress | Step | Delta | Reply
 ENTROPY_DIGITS = 4
+# The model was changed, or the server is stopping. Neither is a failure.
+CLOSED = "Appliance is closed"
 
 
 class Events(Protocol):
@@ -51,7 +53,8 @@ class RunningReply:
                 self._take(event)
                 self.version += 1
         except GemkilnError as error:
-            ending = {"state": "failed", "error": str(error)}
+            if CLOSED not in str(error):
+                ending = {"state": "failed", "error": str(error)}
         finally:
             self.stop()
             if self.message.state == "running":

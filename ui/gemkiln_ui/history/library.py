@@ -119,11 +119,12 @@ class Library:
             sql.execute("UPDATE conversations SET title = ? WHERE id = ?", [title, conversation])
 
     def delete(self, conversation: str) -> None:
-        """With the files that no other conversation holds."""
+        """With its files, unless another holds them or they have been uploaded again since."""
         with self.database.writing() as sql:
             sql.execute(
                 f"DELETE FROM files WHERE digest IN ({FILES_IN_USE} WHERE conversation = ?1) "
-                f"AND digest NOT IN ({FILES_IN_USE} WHERE conversation != ?1)",
+                f"AND digest NOT IN ({FILES_IN_USE} WHERE conversation != ?1) "
+                "AND uploaded <= (SELECT max(created) FROM messages WHERE conversation = ?1)",
                 [conversation],
             )
             sql.execute("DELETE FROM conversations WHERE id = ?", [conversation])

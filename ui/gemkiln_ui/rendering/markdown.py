@@ -4,10 +4,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markupsafe import Markup, escape
@@ -22,6 +24,8 @@ LINK = re.compile(r"(https?://|mailto:)", re.IGNORECASE)
 BRACKETED_MATHS = re.compile(
     r"\\\((.{1,2000}?)\\\)|\\\[(\s.{1,4000}?|.{0,99}[=^_\\].{0,999}?)\\\]", re.DOTALL
 )
+BLOCK_DELIMITERS = {"$$": "$$", "\\[": "\\]"}
+SHELL_VARIABLE = re.compile(r"\$\{?[A-Z_]{2,}[^$]{0,200}\$\{?[A-Za-z_]")
 LINE_BREAK = re.compile(r"<br ?/?>")
 # Some lexers take seconds on a long or odd text.
 LONGEST_HIGHLIGHTED = 20_000
@@ -64,6 +68,37 @@ def _bracketed_maths(state: StateInline, silent: bool) -> bool:
         token = state.push("math_inline" if found[1] else "math_inline_double", "math", 0)
         token.content = found[1] or found[2]
     state.pos = found.end()
+    return True
+
+
+def _maths_block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """It may interrupt a paragraph, and a line of it that begins with a sign is no list."""
+
+    def line(number: int) -> str:
+        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].strip()
+
+    opening = line(start)[:2]
+    closing = BLOCK_DELIMITERS.get(opening)
+    if not closing or closing in line(start)[2:] or state.is_code_block(start):
+        return False
+    later = takewhile(lambda number: not state.isEmpty(number), range(start + 1, end))
+    last = next((number for number in later if closing in line(number)), None)
+    if last is None or not line(last).endswith(closing):
+        return False
+    if not silent:
+        token = state.push("math_block", "math", 0)
+        token.content = "\n".join(map(line, range(start, last + 1)))[2:-2]
+        state.line = last + 1
+    return True
+
+
+def _shell_variable(state: StateInline, silent: bool) -> bool:
+    """In $HOME/$USER, the second sign closes no formula."""
+    if not SHELL_VARIABLE.match(state.src, state.pos, state.posMax):
+        return False
+    if not silent:
+        state.pending += "$"
+    state.pos += 1
     return True
 
 
@@ -122,6 +157,8 @@ def _build_parser() -> MarkdownIt:
         parser, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True
     )
     parser.inline.ruler.before("escape", "bracketed_maths", _bracketed_maths)
+    parser.inline.ruler.before("math_inline", "shell_variable", _shell_variable)
+    parser.block.ruler.before("math_block", "maths_block", _maths_block, {"alt": ["paragraph"]})
     parser.inline.ruler.before("autolink", "line_break", _line_break)
     for kind in ("math_inline", "math_inline_double", "math_block"):
         parser.add_render_rule(kind, _formula)

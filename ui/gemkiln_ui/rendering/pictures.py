@@ -1,5 +1,6 @@
 """Pictures as a browser takes them."""
 
+import base64
 import io
 from urllib.parse import urlencode
 
@@ -23,3 +24,7 @@ def encoded(image: Image.Image, form: str) -> bytes:
 def thumbnail(image: Image.Image) -> Image.Image:
     image.thumbnail(THUMBNAIL)
     return image
+
+
+def inline_thumbnail(image: Image.Image) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded(thumbnail(image), 'JPEG')).decode()}"

@@ -5,10 +5,12 @@ import { $, announce, ask, clearComplaints, complain, fill, kept, latest, on } f
 import { messageAt, refresh, startReply, view } from "./transcript.js";
 
 const TYPING_PAUSE = 250;
+const STILL_WRITING = "The reply is still being written. Wait for it, or stop it with Esc.";
 const FIRST_STRIP_BUDGET = 2240;
 const [QUICK_BYTES, MOST_FILE_BYTES] = [20e6, 900e6];
 
 const [tab, browser] = [kept("sessionStorage"), kept("localStorage")];
+const originals = new Map();
 let files = [];
 let budget = browser.get("budget", 280);
 let uploads = Promise.resolve();
@@ -46,13 +48,19 @@ function set(text, nextFiles = files) {
 function typed() {
   box.style.height = "auto";
   if (box.scrollHeight) box.style.height = `${box.scrollHeight}px`;
-  if (!editing) tab.set("draft", { text: box.value, files });
+  const key = editing ? `edit.${editing.conversation}` : "draft";
+  tab.set(key, { text: box.value, files, message: editing?.message.id });
 }
 
 export function attach(chosen) {
   clearComplaints();
   for (const file of chosen) uploads = uploads.then(() => upload(file).catch(complain));
   return uploads;
+}
+
+function store(file) {
+  const how = { name: file.name, image_tokens: files[0]?.image_tokens ?? budget };
+  return ask(`files?${new URLSearchParams(how)}`, file);
 }
 
 async function upload(file) {
@@ -70,8 +78,8 @@ async function upload(file) {
     if (file.size > MOST_FILE_BYTES) {
       throw new Error(`Cannot read '${file.name}': it is larger than 900 MB. Scale it down.`);
     }
-    const query = new URLSearchParams({ name: file.name, image_tokens: files[0]?.image_tokens ?? budget });
-    const stored = await ask(`files?${query}`, file);
+    const stored = await store(file);
+    originals.set(stored.digest, file);
     set(box.value, [...files, stored]);
   } finally {
     $("#uploading").hidden = true;
@@ -80,12 +88,14 @@ async function upload(file) {
 
 export async function send() {
   if (sending) return;
+  if (view.running) throw new Error(STILL_WRITING);
   sending = true;
   $("#send").ariaBusy = true;
   try {
-    const faults = $("#faults").childElementCount;
+    const [faults, meantFor, meantAs] = [$("#faults").childElementCount, view.conversation, editing];
     await uploads;
     if ($("#faults").childElementCount > faults) return; // a file that was meant to go along failed
+    if (view.conversation !== meantFor || editing !== meantAs) return;
     const sent = draft();
     if (!sent.text.trim() && !sent.files.length) return;
     if (editing?.message.role === "assistant") {
@@ -93,9 +103,17 @@ export async function send() {
       await refresh();
       announce("stored");
     } else {
-      await startReply("send", sent);
+      await startReply("send", sent).catch(async (error) => {
+        const held = sent.files.map(({ digest }) => originals.get(digest)).filter(Boolean);
+        if (error.status !== 404 || !held.length) throw error;
+        // Another tab has removed the same file.
+        for (const file of held) await store(file);
+        await startReply("send", sent);
+      });
     }
-    if (editing) return endEdit();
+    sent.files.forEach(({ digest }) => originals.delete(digest));
+    if (meantAs) tab.set(`edit.${meantFor}`, null);
+    if (meantAs || editing) return editing === meantAs && endEdit();
     const typedSince = box.value.startsWith(sent.text) ? box.value.slice(sent.text.length) : box.value;
     set(typedSince, files.filter((file) => !sent.files.includes(file)));
   } finally {
@@ -104,15 +122,29 @@ export async function send() {
   }
 }
 
-export function edit(message) {
-  editing = { message, before: editing?.before ?? [box.value, files] };
+function edit(message, typedSoFar = message) {
+  const { conversation } = view;
+  editing = { message, conversation, before: editing?.before ?? [box.value, files] };
   $("#editing").hidden = false;
   $("#editing span").textContent = `Editing ${message.role === "user" ? "your message" : "the reply"}. The old version is kept.`;
-  set(message.text, message.files);
+  set(typedSoFar.text, typedSoFar.files);
   box.focus();
 }
 
+/** An edit waits in its conversation while the tab shows another, or reloads. */
+function resumeEdit() {
+  leaveEdit();
+  const waiting = tab.get(`edit.${view.conversation}`, {});
+  const message = view.messages.find(({ id }) => id === waiting.message);
+  if (message) edit(message, waiting);
+}
+
 export function endEdit() {
+  if (editing) tab.set(`edit.${editing.conversation}`, null);
+  return leaveEdit();
+}
+
+function leaveEdit() {
   if (!editing) return false;
   const { before } = editing;
   editing = null;
@@ -190,12 +222,13 @@ export function startComposer() {
     });
   }
   on("settings", measure);
-  on("opened", endEdit);
+  on("opened", resumeEdit);
   on("shown", () => {
     const hadFocus = document.activeElement === $(view.running ? "#send" : "#stop");
     $("#send").hidden = view.running;
     $("#stop").hidden = !view.running;
     if (hadFocus) box.focus();
+    if (!view.running && $("#faults").textContent.includes(STILL_WRITING)) clearComplaints();
     measure();
   });
   const saved = tab.get("draft", { text: "", files: [] });

@@ -3,7 +3,7 @@
 import * as composer from "./composer.js";
 import * as conversations from "./conversations.js";
 import * as dialogs from "./dialogs.js";
-import { adopt, settings, takeSettings } from "./settings.js";
+import { adoptSettings, keepUnsent, settings, takeSettings } from "./settings.js";
 import { $, clearComplaints, complain, kept, on } from "./shell.js";
 import * as transcript from "./transcript.js";
 
@@ -29,13 +29,15 @@ function placePanels() {
   showPanel("settings", !narrow.matches && browser.get("settingsPanel", false));
 }
 
-function escape() {
+function escape({ target }) {
   const menu = $(".menu[open]");
   if (menu) {
     menu.open = false;
     $("summary", menu).focus();
   } else if (narrow.matches && $("body:is(.with-list, .with-settings)")) {
     placePanels();
+  } else if (target.closest("#drawer, #settings")) {
+    $("#message").focus();
   } else if (!composer.endEdit()) {
     transcript.stop();
   }
@@ -46,7 +48,7 @@ function shortcut(event) {
   if (!$("#talk").checkVisibility()) return;
   const held = (event.ctrlKey || event.metaKey) && event.key?.toLowerCase();
   if (event.key === "Escape") {
-    escape();
+    escape(event);
   } else if (held === "k") {
     event.preventDefault();
     showPanel("list", true);
@@ -58,9 +60,10 @@ function shortcut(event) {
 }
 
 function keepAddress() {
-  const { conversation } = transcript.view;
+  const { conversation, isGone } = transcript.view;
   if (location.hash.slice(1) === conversation) return;
-  history.pushState(null, "", conversation ? `#${conversation}` : location.pathname + location.search);
+  // A deleted conversation leaves the history, or Back would never get past it.
+  history[isGone ? "replaceState" : "pushState"](null, "", conversation ? `#${conversation}` : location.pathname + location.search);
 }
 
 /** `gradio` fires the events of the page's other parts. */
@@ -104,11 +107,12 @@ export async function start(gradio) {
   let model;
   on("shown", () => {
     keepAddress();
+    keepUnsent(transcript.view);
     if (model !== transcript.view.model) gradio.modelChanged();
     model = transcript.view.model;
   });
   on("opened", () => {
-    if (transcript.view.settings) adopt(transcript.view.settings);
+    adoptSettings(transcript.view);
     gradio.showSettings();
     clearComplaints();
     if (narrow.matches) placePanels();

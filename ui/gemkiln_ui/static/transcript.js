@@ -41,7 +41,7 @@ async function fetchView(conversation) {
     return await ask(`view?${new URLSearchParams({ conversation })}`);
   } catch (error) {
     if (error.status !== 404) throw error;
-    return ask("view");
+    return { ...(await ask("view")), isGone: true };
   }
 }
 

@@ -7,22 +7,30 @@ from typing import Any
 
 import gradio as gr
 
-from gemkiln import IMAGE_BUDGETS, GemkilnError, RequestError
+from gemkiln import IMAGE_BUDGETS, Attachment, GemkilnError, RequestError
 from gemkiln_ui.chat.settings import number
 from gemkiln_ui.host import STARTER, Host
+from gemkiln_ui.rendering.pictures import inline_thumbnail
 from gemkiln_ui.rendering.templates import render
 from gemkiln_ui.tabs import PRIVATE, fragment
 
 GAP = re.compile(r"\[_+\]")
+STRIPS = 8
 FILL_INFO = "Mark each gap as `[___]`, with an underscore a token."
 READ_INFO = "One a line, with its labels after bars."
 
 
 def build_gaps_tab(host: Host) -> None:
-    def shared(files: list[str] | None, budget: int, seed: str) -> dict[str, Any]:
-        attach = host.appliance.attach
+    def attached(files: list[str] | None, budget: int, cut: bool) -> list[Attachment]:
+        budgets = {"image_tokens": budget, "strip_tokens": STRIPS * budget if cut else None}
+        return [host.appliance.attach(file, Path(file).name, **budgets) for file in files or ()]
+
+    def preview(*how: Any) -> str:
+        return render("attached", attachments=attached(*how), inline=inline_thumbnail)
+
+    def shared(files: list[str] | None, budget: int, cut: bool, seed: str) -> dict[str, Any]:
         return {
-            "images": [attach(f, Path(f).name, image_tokens=budget) for f in files or ()],
+            "images": attached(files, budget, cut),
             "seed": number("seed", seed) if seed.strip() else None,
         }
 
@@ -55,11 +63,14 @@ def build_gaps_tab(host: Host) -> None:
             questions = gr.Textbox(asked, label="Questions", info=READ_INFO, lines=2)
             read_button, answers = gr.Button("Read", variant="primary"), fragment()
     with gr.Accordion("Files and seed, for both", open=False):
-        both = [
+        files: list[Any] = [
             gr.File(label="Pictures, PDFs or texts", file_count="multiple", height=140),
             gr.Radio(list(IMAGE_BUDGETS), value=280, label="Soft tokens per picture"),
-            gr.Textbox("", label="Seed of the gaps' noise", max_lines=1),
+            gr.Checkbox(label=f"Cut a long picture into up to {STRIPS} strips"),
         ]
+        seen = fragment(elem_id="attached")
+        both = [*files, gr.Textbox("", label="Seed of the gaps' noise", max_lines=1)]
+    gr.on([control.change for control in files], _shown(preview), files, seen, **PRIVATE)
     fill_button.click(_shown(fill), [gapped, prompt, *both], filled, **PRIVATE)
     read_button.click(_shown(read), [text, questions, *both], answers, **PRIVATE)
 
