@@ -13,7 +13,7 @@ export CUDA_HOME := $(CURDIR)/$(OWN_CUDA)
 endif
 export PATH := $(if $(CUDA_HOME),$(CUDA_HOME)/bin:)$(PATH):/usr/local/cuda/bin
 
-.PHONY: run test pytest lint format check-gpu
+.PHONY: run test test-kits pytest lint format check-gpu
 
 # MODEL is a bundle folder or a stored model's name; ARGS goes to `gemkiln serve`.
 run: .venv/.installed
@@ -24,6 +24,10 @@ run: .venv/.installed
 test: $(BIN)/pip
 	scripts/install-test-tools
 	$(MAKE) --no-print-directory pytest
+
+# Builds real kits and installs them, one under emulation.
+test-kits:
+	$(MAKE) --no-print-directory test ARGS='-m kits tests/kits'
 
 pytest: lint
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
@@ -63,6 +67,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable . --config-settings build-dir=build/ops
 	touch $@
 
-.venv/.installed-dev: pyproject.toml $(NATIVE) $(OWN_CUDA) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings build-dir=build/ops
+.venv/.installed-kit: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[kit]' --config-settings build-dir=build/ops
 	touch $@ .venv/.installed
+
+.venv/.installed-dev: pyproject.toml $(NATIVE) $(OWN_CUDA) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev,kit]' --config-settings build-dir=build/ops
+	touch $@ .venv/.installed .venv/.installed-kit

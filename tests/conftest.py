@@ -61,6 +61,9 @@ def own_home(tmp_path_factory, monkeypatch):
     return home
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The slowest files first, so that the other worker has the rest to do meanwhile."""
     items.sort(key=lambda item: not {"real_width", "install"} & set(item.keywords))
+    if config.option.markexpr != "kits":
+        for item in filter(lambda item: item.get_closest_marker("kits"), items):
+            item.add_marker(pytest.mark.skip("it takes minutes; `make test-kits` runs it"))

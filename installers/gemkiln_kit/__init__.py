@@ -1,0 +1,1 @@
+"""Builds an offline kit, on a connected machine of either architecture."""
