@@ -44,9 +44,8 @@ def install_main(arguments: list[str]) -> None:
             state.service or given.service,
             state.desktop or given.desktop,
         )
-        state.allow_cpu = state.allow_cpu or given.allow_cpu
         kit = Kit(Path(arguments[0]).absolute())
-        install = Install(kit, prefix, state, given.python, with_models=not given.no_models)
+        install = Install(kit, prefix, state, given.python, not given.no_models, given.allow_cpu)
         if not given.check:
             install.run()
             return

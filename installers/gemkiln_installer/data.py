@@ -14,12 +14,10 @@ from gemkiln_installer.description import MODELS
 from gemkiln_installer.kit import Kit
 
 MANIFEST = "manifest.json"
-# All that gemkiln keeps there. The folder may hold other things too, even be a home folder.
-OWN_ENTRIES = (
-    *("conversations.sqlite", "conversations.sqlite-wal", "conversations.sqlite-shm"),
-    *("last-model", "starter", "checked", "servers", "self-test", "bench", "bench.lock"),
-    *("models/.*.partial", "models/.*.pull", "models/.*.lock"),
-)
+OWN_FILES = ("conversations.sqlite", "conversations.sqlite-wal", "conversations.sqlite-shm")
+LEFTOVERS = ("last-model", "models/.*.partial", "models/.*.pull", "models/.*.lock")
+# In a folder that holds other things too, these names could be anyone's.
+CACHES = ("starter", "checked", "servers", "self-test", "bench", "bench.lock")
 
 
 def xdg_folder(variable: str, usual: str) -> Path:
@@ -40,6 +38,18 @@ def models_to_add(kit: Kit, data: Path) -> dict[str, Path]:
             is_taken = os.path.lexists(place)
             places[name] = place.with_name(f"{name[:90]}-{digest[:8]}") if is_taken else place
     return places
+
+
+def incomplete_models(kit: Kit, data: Path) -> list[str]:
+    """Stored copies of the kit's own that lack a file."""
+    folders = {kit.sums.get(f"{MODELS}/{n}/{MANIFEST}"): n for n in kit.description.models}
+    lacking = []
+    for manifest in _manifests(data):
+        name = folders.get(hashlib.sha256(manifest.read_bytes()).hexdigest())
+        files = kit.description.under(f"{MODELS}/{name}") if name else []
+        if not all(manifest.with_name(Path(file).name).exists() for file in files):
+            lacking.append(manifest.parent.name)
+    return lacking
 
 
 def partial_of(place: Path) -> Path:
@@ -63,8 +73,10 @@ def adding(kit: Kit, places: dict[str, Path]) -> Iterator[None]:
 
 
 def purge(data: Path) -> None:
-    bundles = [manifest.parent for manifest in _manifests(data)]
-    for path in [*bundles, *(path for pattern in OWN_ENTRIES for path in data.glob(pattern))]:
+    bundles = [m.parent for m in _manifests(data) if m.with_name("backbone.onnx").exists()]
+    is_ours = {path.name for path in data.glob("*")} <= {MODELS, *OWN_FILES, *LEFTOVERS, *CACHES}
+    patterns = [*OWN_FILES, *LEFTOVERS, *(CACHES if is_ours else ())]
+    for path in [*bundles, *(path for pattern in patterns for path in data.glob(pattern))]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:

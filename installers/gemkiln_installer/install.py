@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gemkiln_installer import InstallError, data, launchers, machine, say
-from gemkiln_installer.description import MODELS, WHEELS
+from gemkiln_installer.description import INSTALLER, MODELS, WHEELS
 from gemkiln_installer.environment import QUESTION, Environment
 from gemkiln_installer.kit import Kit
 from gemkiln_installer.prefix import Prefix, State, identity_of, processes_in, remove_version
@@ -24,6 +25,7 @@ class Install:
     state: State
     python: str | None
     with_models: bool
+    allow_cpu: bool
 
     def run(self) -> None:
         self._clear_leftovers()
@@ -38,6 +40,7 @@ class Install:
             else:
                 self._replace(old, python, lock)
             launchers.integrate(self.prefix, self.state)
+        self._warn_of_data()
         self._start(changed=old != self.prefix.current())
 
     def check(self) -> str:
@@ -67,7 +70,7 @@ class Install:
 
     @property
     def _needs_gpu(self) -> bool:
-        return self.kit.description.needs_driver and not self.state.allow_cpu
+        return self.kit.description.needs_driver and not self.allow_cpu
 
     def _models(self) -> dict[str, Path]:
         return data.models_to_add(self.kit, Path(self.state.data)) if self.with_models else {}
@@ -89,6 +92,9 @@ class Install:
     def _passes(self, version: Path, lock: int) -> bool:
         for name in self.kit.description.under(WHEELS):
             self.kit.check(name)
+        manager = version / INSTALLER
+        if not (manager.exists() and manager.read_bytes() == self.kit.read(INSTALLER)):
+            return False
         try:
             self._test(Environment(version, self.prefix.log, lock), None)
         except InstallError as error:
@@ -133,13 +139,23 @@ class Install:
         answer = new.ask_starter("cuda" if self._needs_gpu else "auto")
         say(f"> {QUESTION}\n{answer}")
 
+    def _warn_of_data(self) -> None:
+        for name in data.incomplete_models(self.kit, Path(self.state.data)):
+            say(f"Warning: {name} is damaged. Run `gemkiln rm {name}`, and install this again.")
+        if (home := os.environ.get("GEMKILN_HOME")) and Path(home) != Path(self.state.data):
+            say(f"Warning: while GEMKILN_HOME is set, gemkiln uses {home}, not {self.state.data}.")
+
     def _start(self, *, changed: bool) -> None:
         address = f"http://127.0.0.1:{self.state.port}"
         if launchers.has_service(self.state):
-            steps = ["enable", "restart" if changed else "start"]
             launchers.systemctl("daemon-reload")
-            if all(launchers.systemctl(step, launchers.UNIT) for step in steps):
-                say(f"\nThe service is starting. Open {address}")
+            launchers.systemctl("stop", launchers.UNIT)  # its version, port or data may be others
+            is_free = machine.is_port_free(self.state.port)
+            if all(launchers.systemctl(step, launchers.UNIT) for step in ("enable", "start")):
+                taken = (
+                    f"Warning: another program has port {self.state.port}. Choose another --port."
+                )
+                say(f"\nThe service is starting. Open {address}" if is_free else taken)
                 return
             say("Warning: systemd did not start the service. From a login session, run:")
             say("  systemctl --user enable --now gemkiln")

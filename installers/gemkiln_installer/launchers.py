@@ -21,6 +21,7 @@ UNIT = "gemkiln.service"
 COMMAND = """\
 #!/bin/sh
 version=$(cd -P {link} && pwd) || exit
+unset PYTHONPATH PYTHONHOME
 [ -n "$GEMKILN_HOME" ] || export GEMKILN_HOME={data}
 {start}
 """

@@ -6,6 +6,7 @@ import ctypes
 import os
 import platform
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -120,6 +121,12 @@ def disk_problems(needs: list[tuple[Path, int, str]]) -> Iterator[str]:
                 f"The disk of {folder} has {size_text(free)} free, and {size_text(needed)} is "
                 f"needed. Free some, or choose another with {' and '.join(n[2] for n in shared)}."
             )
+
+
+def is_port_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def _python_problems(version: str, python: Python | None) -> Iterator[str]:

@@ -28,7 +28,6 @@ class State:
     port: int = 7860
     service: bool = False
     desktop: bool = False
-    allow_cpu: bool = False
     outside: list[str] = field(default_factory=list)
     format: int = STATE_VERSION
 
@@ -110,10 +109,12 @@ class Prefix:
         self.link.unlink(missing_ok=True)
         for folder in (self.versions, self.bin):
             shutil.rmtree(folder, ignore_errors=True)
-        for file in (self.log, self._state, self._lock):
+        for file in (self.log, self._state):
             file.unlink(missing_ok=True)
-        with suppress(OSError):
-            self.folder.rmdir()
+        if list(self.folder.iterdir()) == [self._lock]:  # or it stays, to mark the folder as ours
+            self._lock.unlink()
+            with suppress(OSError):
+                self.folder.rmdir()
 
     def _others(self) -> list[Path]:
         return [version for version in self.versions.glob("*") if version != self.current()]
@@ -135,7 +136,7 @@ def processes_in(folder: Path) -> list[int]:
     found = []
     for command in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
-            if command.read_bytes().startswith(os.fsencode(f"{folder}/")):
+            if command.read_bytes().startswith(os.fsencode(f"{folder.resolve()}/")):
                 found.append(int(command.parent.name))
     return [process for process in found if process != os.getpid()]
 

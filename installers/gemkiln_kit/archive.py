@@ -44,6 +44,9 @@ class Parts(io.RawIOBase):
 def require_vacant(output: Path) -> None:
     if output.suffix != ".tar" or not output.parent.is_dir():
         raise GemkilnError(f"Cannot write {output}. Name a .tar file, in a folder that exists.")
+    script = output.with_name(INSTALL_SCRIPT.name)
+    if script.exists() and b"# Installs gemkiln from the kit" not in script.read_bytes():
+        raise GemkilnError(f"{script} is not gemkiln's, and is in the way. Choose another folder.")
     # Parts of an earlier kit would be read as this one's.
     if taken := [
         *filter(Path.exists, [output]),

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
+import typer
+
 from gemkiln import BundleError, GemkilnError
 from gemkiln.bundle.folder import Bundle, open_bundle
 from gemkiln.bundle.manifest import MANIFEST_FILE, read_manifest
@@ -58,5 +60,11 @@ def _stored(model: str, platform: Platform) -> Path | None:
 def _pulled(model: str, name: str, platform: Platform) -> Path:
     """Into the store, so that it resumes, and serves the next kit too."""
     place = place_for(f"{name}-{platform.target}")
-    pull(model, place.name, platform.target)
+    try:
+        pull(model, place.name, platform.target)
+    except typer.Exit:  # the model came, and its drafter did not
+        raise GemkilnError(
+            f"The pull is unfinished. Run this again, or give --model {place.name} to go without "
+            "the drafter."
+        ) from None
     return place

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tarfile
@@ -13,12 +14,20 @@ from types import SimpleNamespace
 
 import pytest
 
+from gemkiln import GemkilnError
 from gemkiln.bundle.folder import open_bundle
 from gemkiln_installer import machine
 from gemkiln_installer.kit import Kit
+from gemkiln_kit.models import gather
+from gemkiln_kit.platforms import PLATFORMS
 from tests.support.kits import flip_a_bit, small_kit
 from tests.support.serving import wait_until
 from tests.support.tools import ROOT, program, run
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        return held.getsockname()[1]
 
 
 @pytest.fixture
@@ -56,8 +65,8 @@ def user(tmp_path):
 def test_install_again_upgrade_roll_back_and_uninstall(user, tmp_path, bundles):
     first = small_kit(tmp_path, bundles={"small": open_bundle(bundles())}, part_size=500_000)
     assert len([*first.parent.glob("kit.tar.0*")]) > 3
-    said = user.install(first, "--port", "8123", "--service", "--desktop")
-    assert "a report" in said and "1 2 3 4 5" in said and "http://127.0.0.1:8123" in said
+    said = user.install(first, "--port", port := free_port(), "--service", "--desktop")
+    assert "a report" in said and "1 2 3 4 5" in said and f"http://127.0.0.1:{port}" in said
     assert open_bundle(user.data / "models/small").manifest == open_bundle(bundles()).manifest
     assert "no earlier version" in user.manage("rollback", expect=1)
     assert "already installed" in user.install(first)
@@ -66,7 +75,7 @@ def test_install_again_upgrade_roll_back_and_uninstall(user, tmp_path, bundles):
     other = {"small": open_bundle(bundles("plain", "q8"))}
     with tarfile.open(small_kit(tmp_path, "2.0", bundles=other)) as tar:
         tar.extractall(tmp_path, filter="data")
-    assert ":8123" in user.install(tmp_path / "gemkiln-kit")
+    assert f":{port}" in user.install(tmp_path / "gemkiln-kit")
     assert (user.version(), user.versions()) == ("2.0", ["1.0-1", "2.0-1"])
     assert len([*(user.data / "models").iterdir()]) == 2
     assert open_bundle(user.data / "models/small").manifest.precision == "full"
@@ -77,13 +86,13 @@ def test_install_again_upgrade_roll_back_and_uninstall(user, tmp_path, bundles):
 
     unit = (user.home / ".config/systemd/user/gemkiln.service").read_text()
     [start] = re.findall("ExecStart=(.*)", unit.replace("%%", "%").replace("$$", "$"))
-    assert run(*shlex.split(start), env=user.env).stdout == f"3.0 {user.data} serve --port 8123\n"
+    assert run(*shlex.split(start), env=user.env).stdout == f"3.0 {user.data} serve --port {port}\n"
     entry = (user.home / ".local/share/applications/gemkiln.desktop").read_text()
     assert r"""100%% \\$gemkiln/bin/gemkiln-manage" open""" in entry
     assert "are kept" in user.manage("uninstall")
     calls = [line.split()[1] for line in (user.home / "systemctl").read_text().splitlines()]
-    assert [call for call in calls if call not in ("daemon-reload", "enable")] == [
-        *("restart", "start", "restart", "try-restart", "restart", "stop", "disable")
+    assert [call for call in calls if call not in ("daemon-reload", "enable", "stop")] == [
+        *("start", "start", "start", "try-restart", "start", "disable")
     ]
     left = {path for path in user.home.rglob("*") if not path.is_dir()} - {user.home / "systemctl"}
     assert user.data / "conversations.sqlite" in left
@@ -91,10 +100,23 @@ def test_install_again_upgrade_roll_back_and_uninstall(user, tmp_path, bundles):
 
 
 def test_a_purge_removes_only_what_is_gemkilns(user, tmp_path, bundles):
-    (user.home / "models/mine").mkdir(parents=True)
+    mine = [user.home / name for name in ("models/mine/manifest.json", "bench/results.csv")]
+    for path in mine:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    (user.home / "real").mkdir()
+    user.prefix.parent.symlink_to("real")
     user.install(small_kit(tmp_path, bundles={"a": open_bundle(bundles())}), "--data", user.home)
     (user.home / "conversations.sqlite").touch()
+    hanging = user.env | {"HANG": str(started := tmp_path / "started")}
+    with subprocess.Popen([user.prefix / "bin/gemkiln", "chat"], env=hanging) as chat:
+        wait_until(started.exists)
+        try:
+            assert f"process {chat.pid}" in user.manage("uninstall", "--purge", expect=1)
+        finally:
+            chat.kill()
     user.manage("uninstall", "--purge")
+    assert all(path.exists() for path in mine)
     assert [*user.home.glob("models/*"), *user.home.glob("conv*")] == [user.home / "models/mine"]
 
 
@@ -167,6 +189,22 @@ def test_the_driver_the_memory_and_the_disk_are_checked(tmp_path, bundles):
     needs = [(tmp_path / "a", share, "--prefix"), (tmp_path / "b", share, "--data")]
     assert not [*machine.disk_problems(needs[:1])]
     assert "--prefix and --data" in " ".join(machine.disk_problems(needs))
+
+
+def test_the_launcher_starts_the_server_and_opens_its_page(user, tmp_path):
+    user.install(small_kit(tmp_path), "--port", port := free_port())
+    user.env["BROWSER"] = f"{shutil.which('echo')} opened %s"
+    assert f"opened http://127.0.0.1:{port}" in user.manage("open")
+
+
+def test_a_model_is_a_bundle_a_stored_name_or_a_checkpoint(bundles, checkpoints, own_home):
+    source, spark = checkpoints(), PLATFORMS["spark"]
+    [(name, pulled)] = gather([str(source), "starter"], spark).items()
+    assert (name, pulled.folder.name) == (source.name, f"{source.name}-cuda")
+    assert pulled.manifest.target == "cuda"
+    assert [*gather([pulled.folder.name, str(bundles())], spark)] == [f"{name}-cuda", "plain-full"]
+    with pytest.raises(GemkilnError, match="is for a GPU"):
+        gather([pulled.folder.name], PLATFORMS["x86_64-cpu"])
 
 
 def test_the_builder_refuses_before_it_builds(tmp_path):

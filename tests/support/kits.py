@@ -30,6 +30,10 @@ if command == "chat":
         open(os.environ["HANG"], "w").close()
         time.sleep(60)
     print({answer!r})
+elif command == "serve" and "BROWSER" in os.environ:
+    import socket
+    with socket.create_server(("127.0.0.1", int(sys.argv[3]))).accept()[0] as client:
+        client.recv(999), client.send(b"HTTP/1.0 200 OK\\r\\n\\r\\n")
 elif command == "doctor":
     print("a report")
     sys.exit({fault!r})
