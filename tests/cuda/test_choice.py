@@ -188,7 +188,8 @@ def test_a_failed_start_frees_the_gpu(emulated, bundle, monkeypatch):
 
 
 @pytest.mark.parametrize("name", checks.CHECKS)
-def test_the_self_test_passes_the_bodies_and_the_reference_experts(emulated, name):
+def test_the_self_test_passes_the_bodies_and_the_reference_experts(emulated, name, monkeypatch):
+    monkeypatch.setattr(checks, "EXPERTS", 13)  # the reference takes a second for each
     assert checks.fault_of(name) is None
 
 

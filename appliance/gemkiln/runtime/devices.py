@@ -15,6 +15,7 @@ from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.bundle.model import Model
 from gemkiln.errors import BundleError, GemkilnError
 from gemkiln.runtime.cuda import selftest
+from gemkiln.runtime.cuda.engine import release_pages
 from gemkiln.runtime.cuda.gpu import Gpu, NoGpuError, find_gpu
 from gemkiln.runtime.cuda.plan import OPERATORS, CudaPlan
 from gemkiln.runtime.machine import Memory, measure_memory
@@ -106,7 +107,11 @@ def fitted_plan(
         return plan.fitted(given or measure_memory().available, context, slots)
     if cache_bits:
         raise GemkilnError("There is no 8-bit cache on a GPU. Leave out cache_bits.")
-    plan, memory = _on_gpu(plan, gpu := find_gpu())
+    gpu = find_gpu()
+    # Asking for its memory would take such a GPU, and lock the self-test's process out.
+    tested = _sound_kernels(gpu, manifest.precision) if gpu.exclusive else None
+    release_pages(bundle.folder)  # before the cache is allocated
+    plan, memory = _on_gpu(plan, gpu)
     available = given or memory.available
     plan.fitted(available, context, slots)  # the self-test allocates too
     if not plan.unified and plan.host > (host := measure_memory().available):
@@ -114,7 +119,8 @@ def fitted_plan(
             f"Beside the GPU's memory, this model needs {decimal(plan.host)} of the system's, and "
             f"{decimal(host)} is available. Close other programs."
         )
-    kernels, graphs = _sound_kernels(gpu, manifest.precision), _switch("GEMKILN_CUDA_GRAPHS")
+    kernels = _sound_kernels(gpu, manifest.precision) if tested is None else tested
+    graphs = _switch("GEMKILN_CUDA_GRAPHS")
     if graphs and kernels != OPERATORS:
         _warn("CUDA graphs are off, because they cannot hold an operator's standard-ONNX body.")
     plan = replace(plan, kernels=kernels, cuda_graphs=graphs and kernels == OPERATORS)

@@ -54,7 +54,9 @@ class CudaComponents(Components):
     def _gated_mlp(
         self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor
     ) -> ir.Value:
-        opened = self.b.op("Gelu", self.linear(x, gate), approximate="tanh")
+        # The stock kernel computes in its input's type, and in bf16 a negative gate cancels badly.
+        wide = self.widened(self.linear(x, gate))
+        opened = self.narrowed(self.b.op("Gelu", wide, approximate="tanh"))
         return self.linear(self.b.op("Mul", opened, self.linear(x, up)), down)
 
     def _experts(

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -81,7 +82,23 @@ cudaError_t new_handle(Handle* out) {
   return give(out, std::malloc(1));
 }
 
-cudaError_t launched() {
+struct Configuration {
+  dim3 grid, block;
+  size_t shared;
+  cudaStream_t stream;
+};
+thread_local Configuration pushed;
+
+// Most callers never look at a launch's status, so one that a device would refuse ends the process.
+cudaError_t launched(dim3 grid, dim3 block, size_t shared) {
+  const size_t threads = size_t(block.x) * block.y * block.z;
+  const bool is_empty = !(grid.x && grid.y && grid.z && threads);
+  if (is_empty || grid.y > 65535 || grid.z > 65535 || threads > 1024 ||
+      shared > properties().sharedMemPerBlockOptin) {
+    std::fprintf(stderr, "A launch of %ux%ux%u blocks of %zu threads and %zu shared bytes\n",
+                 grid.x, grid.y, grid.z, threads, shared);
+    std::abort();
+  }
   ++Locked()->counts.launches;
   return cudaSuccess;
 }
@@ -225,12 +242,28 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t) {
 // What nvcc's generated code calls, and what libraries ask before they launch.
 void* __cudaRegisterFatBinary(void* image) { return image; }
 cudaError_t __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
-cudaError_t __cudaLaunchKernel() { return launched(); }
-cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
-  return launched();
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  return give(&pushed, Configuration{grid, block, shared, stream});
 }
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) {
-  return launched();
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, cudaStream_t* on) {
+  *grid = pushed.grid, *block = pushed.block, *shared = pushed.shared;
+  return give(on, pushed.stream);
+}
+cudaError_t __cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t shared) {
+  return launched(grid, block, shared);
+}
+cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t shared,
+                             cudaStream_t) {
+  return launched(grid, block, shared);
+}
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* how, const void*, void**) {
+  return launched(how->gridDim, how->blockDim, how->dynamicSmemBytes);
+}
+// By this refusal, the experts learn which of their tactics a device cannot run.
+cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute attribute, int value) {
+  const bool is_too_much = attribute == cudaFuncAttributeMaxDynamicSharedMemorySize &&
+                           size_t(value) > properties().sharedMemPerBlockOptin;
+  return is_too_much ? cudaErrorInvalidValue : cudaSuccess;
 }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
   *out = {};

@@ -29,7 +29,7 @@ BF16 = DTYPES[Element.BFLOAT16]
 BF16_TOLERANCE, ENTROPY_TOLERANCE = 0.02, 1e-3
 # Heads, key heads and size: the sliding layers', the global ones' and the vision tower's.
 HEADS = ((4, 2, 256), (8, 1, 512), (2, 2, 72))
-VOCABULARY, SOFT_CAP = 20_011, 30.0
+VOCABULARY, SOFT_CAP, EXPERTS = 20_011, 30.0, 128
 
 Arrays = Mapping[str, NDArray[Any]]
 # A name, what the GPU gave, what is due, and the tolerance.
@@ -80,25 +80,34 @@ def _normal(random: np.random.Generator, *shape: int, spread: float = 1) -> NDAr
 
 
 def _attention(operator: str, gpu: Engine, cpu: Engine, random: np.random.Generator) -> Comparisons:
-    """A chunk across a page's edge beside a canvas, and one row with many keys."""
-    tables = random.permutation(24).astype(np.int32).reshape(2, 12)
+    """A chunk across a page's edge beside a canvas, and one row with many keys. With more tiles
+    than any GPU splits them into, a block goes through several; with one tile, none is split.
+    """
+    pages = random.permutation(24).astype(np.int32).reshape(2, 12)
     chunk = [(0, at, 1, max(0, at - 70), at + 1, 0, 0) for at in range(110, 131)]
     canvas = [(1, at, 0, 30, 201, 21, 40) for at in range(201, 220)]
+    is_shared = operator == "SharedAttention"
+    one_tile = [([(0, 50, 0, 0, 50, 0, 0)], pages[:, :1])] * is_shared
     for heads, kv_heads, size in HEADS:
-        for batch in (chunk + canvas, [(1, 700, 1, 0, 701, 0, 0)]):
-            rows = np.array(batch, np.int32)[:: 6 if operator == "SharedAttention" else 1]
+        for batch, tables in (
+            (chunk + canvas, pages),
+            ([(1, 700, 1, 0, 701, 0, 0)], pages),
+            ([(1, 8400, 0, 5, 8400, 0, 0)], np.tile(pages, 11)),
+            *one_tile,
+        ):
+            rows = np.array(batch, np.int32)[:: 6 if is_shared else 1]
             queries = _normal(random, len(rows), heads, size, spread=2 * size**-0.5)
             fresh = {
                 name: _normal(random, len(rows), kv_heads, size) for name in ("keys", "values")
             }
             caches = {
-                "key_cache": _normal(random, tables.size, kv_heads, size, PAGE_TOKENS),
-                "value_cache": _normal(random, tables.size, kv_heads, PAGE_TOKENS, size),
+                "key_cache": _normal(random, pages.size, kv_heads, size, PAGE_TOKENS),
+                "value_cache": _normal(random, pages.size, kv_heads, PAGE_TOKENS, size),
             }
             data = {"page_table": tables, "positions": rows[:, 1], "sequences": rows[:, 0]}
             data |= {"writes": rows[:, 2], "visible": rows[:, 3:]}
             updated = {contract.updated(name): cache for name, cache in caches.items()}
-            if operator == "SharedAttention":
+            if is_shared:
                 fresh, updated = {}, {}
                 data = {"page_table": tables[rows[:, 0]], "visible": rows[:, 3:5]}
 
@@ -171,11 +180,12 @@ def _expert_stack(
 def _experts(
     precision: Precision, gpu: Engine, _: Engine, random: np.random.Generator
 ) -> Comparisons:
-    """Wide enough for the kernels that the real model gets, of which one row has its own."""
-    count, chosen, width, inner = 10, 8, 512, 576
-    first, gate_up = _expert_stack(precision, random, count, 2 * inner, width)
-    second, down = _expert_stack(precision, random, count, width, inner)
-    constants = {f"weights_{n}": array for n, array in enumerate([*first, *second])}
+    """As wide and as many as it takes to get the real model's kernels. One row has its own."""
+    count, distinct, chosen, width, inner = EXPERTS, 11, 8, 512, 576
+    first, gate_up = _expert_stack(precision, random, distinct, 2 * inner, width)
+    second, down = _expert_stack(precision, random, distinct, width, inner)
+    copies = np.arange(count) % distinct
+    constants = {f"weights_{n}": array[copies] for n, array in enumerate([*first, *second])}
     operator = "MoE" if precision == "full" else "QMoE"
     for rows in (1, 70):
         x = _normal(random, rows, width)
@@ -185,7 +195,7 @@ def _experts(
         gate, up = both[..., ::2], both[..., 1::2]
         opened = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
         each = opened * up @ down.transpose(0, 2, 1)
-        due = np.einsum("re,erw->rw", shares / shares.sum(1, keepdims=True), each)
+        due = np.einsum("re,erw->rw", shares / shares.sum(1, keepdims=True), each[copies])
         inputs = {"x": x, "logits": logits.astype(BF16)}
         attributes = contract.expert_attributes(chosen, precision)
         found = _run(gpu, operator, inputs, {"y": x}, constants, **attributes)

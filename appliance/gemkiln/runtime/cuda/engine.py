@@ -162,26 +162,27 @@ class CudaEngine(Engine):
         return session
 
 
+def release_pages(folder: Path) -> None:
+    for path in folder.glob("*.weights"):
+        with suppress(OSError), path.open("rb") as file:  # it is only advice
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @contextmanager
 def _releasing_pages(folder: Path) -> Iterator[None]:
     """Keeps weights that have been uploaded out of the system's cache of files. Where the GPU
     shares the system's memory they would be a second copy, and could fail an allocation.
     """
 
-    def release() -> None:
-        for path in folder.glob("*.weights"):
-            with suppress(OSError), path.open("rb") as file:  # it is only advice
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
     def keep_releasing() -> None:
         while not loaded.wait(RELEASE_SECONDS):
-            release()
+            release_pages(folder)
 
-    release()
+    release_pages(folder)
     loaded = threading.Event()
     threading.Thread(target=keep_releasing, name="gemkiln-pages", daemon=True).start()
     try:
         yield
     finally:
         loaded.set()
-        release()
+        release_pages(folder)

@@ -18,7 +18,7 @@ DRIVER, RUNTIME = "libcuda.so.1", "libcudart.so.13"
 LIBRARIES = (RUNTIME, "libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
 LEAST_DRIVER, LEAST_CAPABILITY = 13_000, 80
 # From cudaDeviceAttr and cudaError.
-INTEGRATED, MAJOR, MINOR = 18, 75, 76
+INTEGRATED, COMPUTE_MODE, MAJOR, MINOR = 18, 20, 75, 76
 OUT_OF_MEMORY = 2
 
 
@@ -36,6 +36,8 @@ class Gpu:
     capability: int
     driver: int
     integrated: bool
+    # Whether it serves one process at a time.
+    exclusive: bool = False
 
     def describe(self) -> str:
         return f"{self.name} (sm_{self.capability})"
@@ -74,7 +76,9 @@ def find_gpu() -> Gpu:
     call("cudaGetDeviceProperties", properties, 0)
     integrated, major, minor = map(_attribute, (INTEGRATED, MAJOR, MINOR))
     name = properties.value.decode(errors="replace")
-    gpu = Gpu(name, 10 * major + minor, driver.value, bool(integrated))
+    gpu = Gpu(
+        name, 10 * major + minor, driver.value, bool(integrated), bool(_attribute(COMPUTE_MODE))
+    )
     if gpu.capability < LEAST_CAPABILITY:
         raise NoGpuError(
             f"the {gpu.describe()} has no bf16 arithmetic", "Use an A100 or a later GPU"

@@ -121,6 +121,7 @@ class CudaPlan(MemoryPlan):
     def _tower(self) -> int:
         vision = self.model.vision
         per_patch = 4 * BF16_BYTES * (vision.mlp_width + vision.width)
+        per_patch += 2 * FLOAT_BYTES * vision.mlp_width  # the gate, before and after GELU
         return self._patches * per_patch + ATTENTION_SCRATCH
 
     @property
