@@ -29,8 +29,9 @@ test: $(BIN)/pip
 test-kits:
 	$(MAKE) --no-print-directory test ARGS='-m kits tests/kits'
 
+# Each worker has one core, so torch and BLAS would only spin on a second thread.
 pytest: lint
-	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 \
 		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
@@ -72,5 +73,5 @@ $(BIN)/pip:
 	touch $@ .venv/.installed
 
 .venv/.installed-dev: pyproject.toml $(NATIVE) $(OWN_CUDA) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev,kit]' --config-settings build-dir=build/ops
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev,kit]' --config-settings build-dir=build/ops
 	touch $@ .venv/.installed .venv/.installed-kit
