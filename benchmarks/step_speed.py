@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--whole", type=Path, help="a bundle of 30 layers")
     parser.add_argument("--heats", nargs="+", choices=HEATS, default=[*HEATS])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     given = parser.parse_args()

@@ -23,28 +23,34 @@ GEMKILN = (sys.executable, "-m", "gemkiln")
 
 
 def _peaked_and_flat(ours: TimedAppliance) -> dict[str, Contestant]:
-    gains = {"peaked": ours.peaked_gain(), "flat": FLAT_GAIN}
-    return {name: partial(ours.time_steps, gain) for name, gain in gains.items()}
+    return {
+        "peaked": partial(ours.time_steps, ours.peaked_gain()),
+        "flat": partial(ours.time_steps, FLAT_GAIN, prefill=False),
+    }
 
 
 def peers(given: Namespace) -> Figures:
     from speed.theirs import Transformers  # torch, which no other heat should hold
 
-    with TimedAppliance(given.bundle, given.threads) as ours:
-        theirs = Transformers(given.checkpoint, given.threads, ours.read_new_prompt(1))
+    with (
+        TimedAppliance(given.bundle, given.threads) as ours,
+        TimedAppliance(given.bundle, given.threads, GEMKILN_SHORTCUTS="all") as rounded,
+    ):
+        theirs = Transformers(given.checkpoint, given.threads, ours.read_prompt(1))
         picture = ours.picture(280)
         patches = picture.patches(ours._bundle.model.vision)
         contestants: dict[str, Contestant] = {
             **_peaked_and_flat(ours),
             "transformers": theirs.time_steps,
             "tower": partial(ours.time_vision, picture),
+            "rounded_tower": partial(rounded.time_vision, picture),
             "their_tower": partial(theirs.time_vision, *patches),
         }
         return take_turns(contestants, given.rounds)
 
 
 def stock(given: Namespace) -> Figures:
-    return take_turns(operators.contestants(given.threads), 3 * given.rounds)
+    return take_turns(operators.contestants(given.threads), 4 * given.rounds)
 
 
 def variants(given: Namespace) -> Figures:
@@ -101,7 +107,7 @@ def tower(given: Namespace) -> Figures:
     for tokens in (280, 1120):
         with TimedAppliance(given.bundle, given.threads) as ours:
             picture, before = ours.picture(tokens), anonymous()
-            figures[f"{tokens}.seconds"] = ours.time_vision(picture)["vision"][0]
+            ours.runner.run_vision(picture)
             figures[f"{tokens}.bytes"] = anonymous() - before
     return figures
 

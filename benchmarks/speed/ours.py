@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -71,7 +71,7 @@ class TimedAppliance(Appliance):
     def __init__(self, bundle: Path, threads: int, **environment: str) -> None:
         with mock.patch.dict(os.environ, environment):
             super().__init__(bundle, "cpu", threads=threads, context=2048, slots=1)
-        self._turns = count()
+        self._seed = 0
         self._filler = PROMPT_TOKENS - len(self._chat("0", 1, canvas_length=1)) + 1
 
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
@@ -83,15 +83,16 @@ class TimedAppliance(Appliance):
         options |= {"max_steps": steps, "confidence_threshold": 0, "max_tokens": 1, "seed": 0}
         return self.chat(prompt, None, **options).prompt_ids
 
-    def read_new_prompt(self, steps: int) -> list[int]:
-        """A digit is a token, and the first ones differ each time to miss the prefix cache."""
-        digits = np.random.default_rng(next(self._turns)).integers(10, size=self._filler)
+    def read_prompt(self, steps: int, *, new: bool = True) -> list[int]:
+        """A digit is a token. A `new` prompt misses the prefix cache."""
+        self._seed += new
+        digits = np.random.default_rng(self._seed).integers(10, size=self._filler)
         return self._chat("".join(map(str, digits)), steps)
 
     def peaked_gain(self) -> float:
         """Also a warm-up."""
         self.runner.gain, cap = 1, self._bundle.model.text.soft_cap
-        self.read_new_prompt(2)
+        self.read_prompt(2)
         capped = np.stack([*self.runner.next_token.logits(self.runner.hidden[::8])])
         logits = np.arctanh(capped / cap)
 
@@ -104,14 +105,14 @@ class TimedAppliance(Appliance):
             low, high = (gain, high) if entropy > PEAKED_NATS else (low, gain)
         return gain
 
-    def time_steps(self, gain: float) -> turns.Samples:
+    def time_steps(self, gain: float, *, prefill: bool = True) -> turns.Samples:
         """The last step is not timed, since it makes no soft embedding."""
         self.runner.gain = gain
-        self.read_new_prompt(TIMED_STEPS + 1)
+        self.read_prompt(TIMED_STEPS + 1, new=prefill)
         steps = [batch for batch in self.runner.batches if batch.is_step]
         timed = [(step, after.started - step.started) for step, after in pairwise(steps)]
         return {
-            "prefill": [steps[0].started - self.runner.batches[0].started],
+            **({"prefill": [steps[0].started - self.runner.batches[0].started]} if prefill else {}),
             "step": [whole for _, whole in timed],
             "layers": [step.graphs[0] for step, _ in timed],
             "head": [step.graphs[1] for step, _ in timed],

@@ -36,6 +36,9 @@ def races(results: Results) -> Iterator[Race]:
         yield Race(
             "Vision tower, 280 tokens", f["tower.vision"], f["their_tower.vision"], target=1.5
         )
+        yield Race(
+            "The tower with bf16_attention", f["rounded_tower.vision"], f["their_tower.vision"]
+        )
     if f := results.get("stock"):
         yield Race("One layer's experts", f["Experts.seconds"], f["QMoE.seconds"], "QMoE", 3)
         yield Race("One projection", f["Linear.seconds"], f["MatMulNBits.seconds"], "MatMulNBits")
@@ -61,7 +64,6 @@ def _limits(results: Results) -> Iterator[tuple[str, str, str]]:
     if f := results.get("tower"):
         sizes = f"{f['280.bytes'] / 1e6:.0f} MB, {f['1120.bytes'] / 1e6:.0f} MB"
         yield "The tower's memory at 280 and 1,120 tokens", sizes, "linear"
-        yield "The tower at 1,120 tokens", f"{f['1120.seconds']:.0f} s", ""
     if f := results.get("export"):
         name = "Export of 30 layers, as 5 times that of 6"
         yield name, f"{5 * f['seconds'] / 60:.1f} minutes", "under 15"

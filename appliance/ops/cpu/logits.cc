@@ -63,8 +63,14 @@ template <typename Product>
 void fill_logits(Rows rows, int tokens, float* logits, size_t stride, const Product& product) {
   alignas(64) float tile[kTokensPerTask * kPanel];
   for (size_t first = 0; first < rows.size(); first += kPanel) {
+    const size_t last = std::min(rows.size(), first + kPanel);
+    // The rows lie far apart, and each write would otherwise wait for memory.
+    for (size_t row = first; row < last; ++row) {
+      for (int at = 0; at < tokens; at += 16)
+        __builtin_prefetch(logits + rows[row] * stride + at, 1, 2);
+    }
     product(first, tile);
-    for (size_t row = first; row < std::min(rows.size(), first + kPanel); ++row) {
+    for (size_t row = first; row < last; ++row) {
       float* out = logits + rows[row] * stride;
       for (int token = 0; token < tokens; ++token) out[token] = tile[token * kPanel + row - first];
     }

@@ -6,21 +6,30 @@ namespace {
 // The vocabulary is summed in a fixed number of segments, which fixes the order of additions.
 constexpr int kSegments = 16;
 // A patch of the table that stays in the cache while every row takes its tokens from it.
-constexpr int kPatchTokens = 384, kPatchColumns = 768;
+constexpr int kPatchTokens = 384, kPatchColumns = 512;
 constexpr int kDenseTokens = 256;
 
 template <typename T>
 void add_segment(AddRows<T>* add_rows, const T* table, int width, int columns, int begin, int end,
                  const Mixture* mixtures, int rows, float* sums) {
   std::vector<size_t> cursors(rows);
+  std::vector<uint8_t> used(end - begin);
   for (int row = 0; row < rows; ++row) {
     const std::vector<int32_t>& tokens = mixtures[row].tokens;
     cursors[row] = std::lower_bound(tokens.begin(), tokens.end(), begin) - tokens.begin();
+    for (size_t i = cursors[row]; i < tokens.size() && tokens[i] < end; ++i)
+      used[tokens[i] - begin] = 1;
     std::fill_n(sums + size_t(row) * width, columns, 0.0f);
   }
   for (int patch = begin; patch < end; patch += kPatchTokens) {
     const int patch_end = std::min(end, patch + kPatchTokens);
-    for (int row = 0; row < rows; ++row) {
+    for (int row = 0, ahead = patch_end; row < rows; ++row) {
+      // Each row fetches its share of the next patch.
+      for (; ahead < std::min(end, patch_end + kPatchTokens * (row + 1) / rows); ++ahead) {
+        if (!used[ahead - begin]) continue;
+        const T* next = table + size_t(ahead) * width;
+        for (int at = 0; at < columns; at += 64 / sizeof(T)) __builtin_prefetch(next + at, 0, 2);
+      }
       const Mixture& mixture = mixtures[row];
       const size_t first = cursors[row];
       size_t& last = cursors[row];
