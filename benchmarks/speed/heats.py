@@ -15,7 +15,7 @@ from urllib.request import urlopen
 
 from gemkiln.runtime.sessions import instruction_set, instruction_sets
 from speed import operators
-from speed.ours import FLAT_GAIN, TimedAppliance
+from speed.ours import FLAT_TEMPERATURE, TimedAppliance
 from speed.peak import Peak
 from speed.turns import Contestant, Figures, seconds, take_turns
 
@@ -24,8 +24,8 @@ GEMKILN = (sys.executable, "-m", "gemkiln")
 
 def _peaked_and_flat(ours: TimedAppliance) -> dict[str, Contestant]:
     return {
-        "peaked": partial(ours.time_steps, ours.peaked_gain()),
-        "flat": partial(ours.time_steps, FLAT_GAIN, prefill=False),
+        "peaked": partial(ours.time_steps, ours.peaked_temperature()),
+        "flat": partial(ours.time_steps, FLAT_TEMPERATURE, prefill=False),
     }
 
 
@@ -65,9 +65,9 @@ def variants(given: Namespace) -> Figures:
             "all shortcuts": opened(given.threads, GEMKILN_SHORTCUTS="all"),
             **{name: opened(given.threads, GEMKILN_ISA=name) for name in others},
         }
-        gain = appliances[instruction_set()].peaked_gain()
+        temperature = appliances[instruction_set()].peaked_temperature()
         contestants: dict[str, Contestant] = {
-            name: partial(stack.enter_context(appliance).time_steps, gain)
+            name: partial(stack.enter_context(appliance).time_steps, temperature)
             for name, appliance in appliances.items()
         }
         return take_turns(contestants, given.rounds)

@@ -22,9 +22,9 @@ from gemkiln.runtime.sessions import onnxruntime
 from speed import turns
 
 PROMPT_TOKENS, TIMED_STEPS = 512, 2
-# A first step's, and the middle of the entropies reported for it on the real model.
-TEMPERATURE, PEAKED_NATS = 0.8, 3.5
-FLAT_GAIN = 0.1
+# The middle of the entropies reported for the real model's first step. Later steps are more peaked.
+PEAKED_NATS = 3.5
+FLAT_TEMPERATURE = 8.0
 
 
 @dataclass
@@ -36,9 +36,11 @@ class Batch:
 
 
 class TimedRunner(Runner):
-    """It multiplies a canvas's final states by `gain`, which sets how peaked the logits are."""
+    """Every step takes `temperature`, which sets how peaked the distributions are. Larger logits
+    would not: under the soft cap, random ones grow flat again.
+    """
 
-    gain = 1.0
+    temperature = 1.0
     batches: list[Batch]
 
     def run(self, segments: Sequence[Segment]) -> list[Outcome]:
@@ -46,7 +48,8 @@ class TimedRunner(Runner):
         batch = Batch(time.perf_counter(), isinstance(segment, CanvasPass))
         self.batches.append(batch)
         if isinstance(segment, CanvasPass) and isinstance(segment.wanted, Sampling):
-            wanted = replace(segment.wanted, temperature=TEMPERATURE, draw_temperature=TEMPERATURE)
+            heat = self.temperature
+            wanted = replace(segment.wanted, temperature=heat, draw_temperature=heat)
             segment = replace(segment, wanted=wanted)
         execute = onnxruntime.InferenceSession.run_with_iobinding
 
@@ -62,8 +65,7 @@ class TimedRunner(Runner):
     def run_backbone(self, segments: Sequence[Rows]) -> States:
         states = super().run_backbone(segments)
         if isinstance(segments[0], CanvasPass):
-            self.hidden = np.asarray(states.hidden)
-            self.hidden *= np.float32(self.gain)
+            self.hidden = np.array(states.hidden)
         return states
 
 
@@ -89,25 +91,23 @@ class TimedAppliance(Appliance):
         digits = np.random.default_rng(self._seed).integers(10, size=self._filler)
         return self._chat("".join(map(str, digits)), steps)
 
-    def peaked_gain(self) -> float:
+    def peaked_temperature(self) -> float:
         """Also a warm-up."""
-        self.runner.gain, cap = 1, self._bundle.model.text.soft_cap
         self.read_prompt(2)
-        capped = np.stack([*self.runner.next_token.logits(self.runner.hidden[::8])])
-        logits = np.arctanh(capped / cap)
-
-        low, high = 0.0, 4.0
+        logits = np.stack([*self.runner.next_token.logits(self.runner.hidden[::8])]).astype(float)
+        logits -= logits.max(axis=1, keepdims=True)
+        low, high = 0.1, 2.0
         for _ in range(10):
-            gain = (low + high) / 2
-            weights = np.exp(cap * np.tanh(gain * logits) / TEMPERATURE)
-            shares = weights / weights.sum(axis=1, keepdims=True)
-            entropy = -(shares * np.log(shares)).sum(axis=1).mean()
-            low, high = (gain, high) if entropy > PEAKED_NATS else (low, gain)
-        return gain
+            temperature = (low + high) / 2
+            weights = np.exp(logits / temperature)
+            totals = weights.sum(axis=1)
+            entropy = np.log(totals) - (weights * logits).sum(axis=1) / totals / temperature
+            low, high = (low, temperature) if entropy.mean() > PEAKED_NATS else (temperature, high)
+        return temperature
 
-    def time_steps(self, gain: float, *, prefill: bool = True) -> turns.Samples:
+    def time_steps(self, temperature: float, *, prefill: bool = True) -> turns.Samples:
         """The last step is not timed, since it makes no soft embedding."""
-        self.runner.gain = gain
+        self.runner.temperature = temperature
         self.read_prompt(TIMED_STEPS + 1, new=prefill)
         steps = [batch for batch in self.runner.batches if batch.is_step]
         timed = [(step, after.started - step.started) for step, after in pairwise(steps)]
