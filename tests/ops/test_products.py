@@ -17,7 +17,9 @@ def linear(x, packed, columns):
 
 
 @formats
-@pytest.mark.parametrize("rows, outputs, inputs", [(1, 32, 32), (13, 45, 70), (137, 96, 288)])
+@pytest.mark.parametrize(
+    "rows, outputs, inputs", [(1, 32, 32), (13, 45, 70), (137, 96, 288), (2, 32, 550)]
+)
 def test_linear_is_the_product_of_what_was_packed(instruction_set, form, rows, outputs, inputs):
     x, packed = normal(rows, inputs), pack(normal(outputs, inputs, seed=1), form)
     x[:, 3] *= 40

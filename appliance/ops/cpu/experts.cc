@@ -66,9 +66,7 @@ void expand(const Machine& machine, const Activations& input, const Slots& slots
     input.multiply(rows, group.count, gate_panel(task), gate_panel(task) + 1, gate);
     input.multiply(rows, group.count, gate_panel(task) + 1, gate_panel(task + 1), up);
     machine.kernels.geglu(gate, up, group.count * kPanel);
-    for (int i = 0; i < group.count; ++i) {
-      inner.store(group.first + i, task % blocks, gate + i * kPanel, kPanel);
-    }
+    inner.store_tile(group.first, task % blocks, gate, group.count);
   });
 }
 

@@ -35,9 +35,7 @@ void Activations::store(int row, int first_block, const float* values, int width
   const int whole = width / kBlock;
   const size_t at = static_cast<size_t>(row) * matrix_.blocks + first_block;
   if (matrix_.quantized()) {
-    const int zero =
-        matrix_.format == Format::kInt4 ? WeightBlock<4>::kZero : WeightBlock<8>::kZero;
-    kernels_.quantize(values, whole, zero, codes_ + at);
+    kernels_.quantize_f32(values, whole, zero(), codes_ + at, values + width);
   } else {
     std::copy_n(values, whole * kBlock, floats_ + at * kBlock);
   }
@@ -46,6 +44,16 @@ void Activations::store(int row, int first_block, const float* values, int width
     std::copy_n(values + whole * kBlock, width % kBlock, padded);
     store(row, first_block + whole, padded, kBlock);
   }
+}
+
+void Activations::store_tile(int first_row, int block, const float* tile, int count) const {
+  if (!matrix_.quantized()) {
+    for (int i = 0; i < count; ++i) store(first_row + i, block, tile + i * kBlock, kBlock);
+    return;
+  }
+  ActivationBlock codes[kRowTile];
+  kernels_.quantize_f32(tile, count, zero(), codes, tile);
+  for (int i = 0; i < count; ++i) codes_[size_t(first_row + i) * matrix_.blocks + block] = codes[i];
 }
 
 void Activations::store_all(const Machine& machine, const float* x, int rows, int width) const {

@@ -30,8 +30,8 @@ class Activations {
  public:
   Activations(const Kernels& kernels, const Matrix& matrix, int rows, Scratch& scratch);
 
-  // Stores `width` values from block `first_block` on, padding the last block with zeros.
-  void store(int row, int first_block, const float* values, int width) const;
+  // Stores tile[count][kBlock] as one block of each row from `first_row` on.
+  void store_tile(int first_row, int block, const float* tile, int count) const;
   void store_all(const Machine& machine, const float* x, int rows, int width) const;
 
   // out[count][kPanel] = the listed rows (at most kRowTile) times one panel.
@@ -40,6 +40,12 @@ class Activations {
   void multiply_all(const Machine& machine, int rows, int columns, float* out) const;
 
  private:
+  // Stores `width` values from block `first_block` on, padding the last block with zeros.
+  void store(int row, int first_block, const float* values, int width) const;
+  int zero() const {
+    return matrix_.format == Format::kInt4 ? WeightBlock<4>::kZero : WeightBlock<8>::kZero;
+  }
+
   const Kernels& kernels_;
   Matrix matrix_;
   ActivationBlock* codes_ = nullptr;

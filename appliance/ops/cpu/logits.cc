@@ -90,28 +90,28 @@ const float* as_floats(const Kernels& kernels, const Table& table, size_t first,
 void in_int8(const Machine& machine, const float* hidden, Rows rows, const Table& table,
              float* logits, size_t stride) {
   const Kernels& kernels = machine.kernels;
-  const int width = table.width, blocks = divide_up(width, kBlock);
+  const int width = table.width, whole = width / kBlock, blocks = divide_up(width, kBlock);
   const WeightBlock<8>* packed = quantize_hidden(machine, hidden, rows, width);
   machine.for_ranges(table.tokens, kTokensPerTask, [&](int begin, int end) {
-    thread_local Scratch wide_scratch, code_scratch;
-    float* wide = wide_scratch.take<float>(blocks * kBlock);
-    ActivationBlock* codes = code_scratch.take<ActivationBlock>(kTokensPerTask * blocks);
-    std::fill(wide + width, wide + blocks * kBlock, 0.0f);
+    thread_local Scratch scratch;
+    ActivationBlock* codes = scratch.take<ActivationBlock>(kTokensPerTask * blocks);
     const Bf16* source = static_cast<const Bf16*>(table.data) + size_t(begin) * width;
     const ActivationBlock* tokens[kTokensPerTask];
-    for (int token = 0; token < end - begin; ++token, source += width, codes += blocks) {
-      kernels.widen(source, width, wide);
-      kernels.quantize(wide, blocks, WeightBlock<8>::kZero, codes);
-      tokens[token] = codes;
+    for (int token = begin; token < end; ++token, source += width, codes += blocks) {
+      constexpr int kZero = WeightBlock<8>::kZero;
+      kernels.quantize_bf16(source, whole, kZero, codes,
+                            token + 2 < end ? source + 2 * width : source);
+      if (whole < blocks) {
+        Bf16 padded[kBlock] = {};
+        std::copy(source + whole * kBlock, source + width, padded);
+        kernels.quantize_bf16(padded, 1, kZero, codes + whole, padded);
+      }
+      tokens[token - begin] = codes;
     }
     fill_logits(rows, end - begin, logits + begin, stride, [&](size_t first, float* tile) {
-      // The next task's tokens are fetched meanwhile, a panel's worth at a time.
-      const size_t panel = first / kPanel * blocks;
-      const size_t ahead = panel * sizeof(WeightBlock<8>) / sizeof(Bf16);
-      const bool fetches =
-          end + 2 * kTokensPerTask <= table.tokens && ahead < size_t(kTokensPerTask) * width;
-      const void* next = fetches ? static_cast<const void*>(source + ahead) : packed + panel;
-      kernels.product_int8(tokens, end - begin, packed + panel, blocks, tile, next);
+      const size_t next = first + kPanel < rows.size() ? first + kPanel : 0;
+      kernels.product_int8(tokens, end - begin, packed + first / kPanel * blocks, blocks, tile,
+                           packed + next / kPanel * blocks);
     });
   });
 }

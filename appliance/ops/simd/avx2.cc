@@ -45,12 +45,13 @@ void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>*
   for (int b = 0; b < blocks; ++b) {
     const auto add = [&](int r, int v, __m256i dot) {
       const ActivationBlock& x = rows[r][b];
-      const Vec whole = _mm256_cvtepi32_ps(_mm256_add_epi32(dot, _mm256_set1_epi32(x.bias)));
-      sums[r][v] = fma(whole, load(panel[b].scales + v * kLanes) * x.scale, sums[r][v]);
+      const __m256i whole = _mm256_add_epi32(dot, _mm256_set1_epi32(x.bias));
+      const Scales scales(load(panel[b].scales + v * kLanes));
+      sums[r][v] = scales.add(sums[r][v], whole, splat(x.scale));
     };
     constexpr int kParts = Bits / 2;
     for (int v = 0; v < kParts; ++v) {
-      advance(prefetch, v, kParts);
+      prefetch.advance(kParts);
       __m256i dots[Rows][2] = {};
       nibble_dots<Rows>(rows, b, panel[b], 32 * v, dots);
       GEMKILN_UNROLL

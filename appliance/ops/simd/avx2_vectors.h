@@ -44,9 +44,17 @@ inline void store_low_bytes(int8_t* out, const Vec (&x)[4]) {
       _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+// The even or the odd lanes of `x`, and then those of `y`.
+template <int Odd>
+inline Vec unzip(Vec x, Vec y) {
+  return (Vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(x, y, Odd ? 0xDD : 0x88), 0xD8);
+}
+
 inline __m256i load_codes(const uint8_t* codes) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes));
 }
 
 }  // namespace
 }  // namespace gemkiln
+
+#include "simd/scales.h"

@@ -37,7 +37,7 @@ void tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, in
   for (int b = 0; b < blocks; ++b) {
 #pragma GCC unroll 1
     for (int half = 0; half < 2; ++half) {
-      advance(prefetch, half, 2);
+      prefetch.advance(2);
       asm volatile("" ::: "memory");  // likewise for the biases and scales
       __m256i dots[Rows][2];
       GEMKILN_UNROLL
@@ -56,16 +56,15 @@ void tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, in
           add_dots<Evex>(dots[r], left, right, rows[r][b].codes + 4 * group);
         }
       }
-      const int columns[2] = {half * kLanes, half * kLanes + kPanel / 2};
-      const Vec scales[2] = {load(panel[b].scales + columns[0]),
-                             load(panel[b].scales + columns[1])};
       GEMKILN_UNROLL
-      for (int r = 0; r < Rows; ++r) {
+      for (int side = 0; side < 2; ++side) {
+        const int column = half * kLanes + side * kPanel / 2;
+        const Scales scales(load(panel[b].scales + column));
         GEMKILN_UNROLL
-        for (int side = 0; side < 2; ++side) {
-          float* sum = out + r * kPanel + columns[side];
-          _mm256_storeu_ps(sum, fma(_mm256_cvtepi32_ps(dots[r][side]),
-                                    scales[side] * rows[r][b].scale, _mm256_loadu_ps(sum)));
+        for (int r = 0; r < Rows; ++r) {
+          float* sum = out + r * kPanel + column;
+          _mm256_storeu_ps(
+              sum, scales.add(_mm256_loadu_ps(sum), dots[r][side], splat(rows[r][b].scale)));
         }
       }
     }

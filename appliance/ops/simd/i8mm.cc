@@ -2,9 +2,7 @@
 //
 // Zipping two groups of the packed weights gives its operand. The integer sums are exact and are
 // scaled as in neon.cc, so the two give the same bits.
-#include <arm_neon.h>
-
-#include "simd/tiling.h"
+#include "simd/neon_vectors.h"
 
 namespace gemkiln {
 namespace {
@@ -31,10 +29,6 @@ inline uint8x16x4_t load_weights(const WeightBlock<Bits>& block, int group, int 
   }
 }
 
-inline float32x4_t load_scales(const Bf16* x) {
-  return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(reinterpret_cast<const uint16_t*>(x)), 16));
-}
-
 // A vector holds [2 columns][2 rows]. An odd last row is paired with itself.
 template <int Bits, int Rows>
 void tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, int blocks,
@@ -56,7 +50,7 @@ void tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, in
       row_scales[p] = float32x4_t{one.scale, other.scale, one.scale, other.scale};
     }
     for (int column = 0; column < kPanel / 2; column += 4) {
-      advance(prefetch, column / 4, 4);
+      prefetch.advance(4);
       int32x4_t dots[kPairs][4];
       GEMKILN_UNROLL
       for (int i = 0; i < kBlock / 8; ++i) {
@@ -72,12 +66,12 @@ void tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, in
       GEMKILN_UNROLL
       for (int v = 0; v < 4; ++v) {
         const int first = column + v / 2 * kPanel / 2;
-        const float32x4_t four = load_scales(panel[b].scales + first);
-        const float32x4_t scales = v % 2 ? vzip2q_f32(four, four) : vzip1q_f32(four, four);
+        const float32x4_t four = load(panel[b].scales + first);
+        const Scales scales(v % 2 ? vzip2q_f32(four, four) : vzip1q_f32(four, four));
         GEMKILN_UNROLL
         for (int p = 0; p < kPairs; ++p) {
           float32x4_t& sum = sums[p][first / 2 + v % 2];
-          sum = vfmaq_f32(sum, vcvtq_f32_s32(dots[p][v]), vmulq_f32(scales, row_scales[p]));
+          sum = scales.add(sum, dots[p][v], row_scales[p]);
         }
       }
     }

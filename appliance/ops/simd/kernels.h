@@ -22,10 +22,17 @@ struct WeightBlock {
   Bf16 scales[kPanel];
 };
 
+// From 1.5 * 2^23, floats go in steps of 1. An integer sum that starts at its bits is therefore
+// a float already, and a multiply-add can take kRounder off while it applies a scale.
+inline constexpr float kRounder = 12582912.0f;
+inline constexpr int32_t kRounderBits = __builtin_bit_cast(int32_t, kRounder);
+
 struct ActivationBlock {
   int8_t codes[kBlock];
   float scale;
-  int32_t bias;  // -kZero * sum(codes): cancels the offset of unsigned weight codes
+  // Where a dot product starts: kRounderBits, less the kZero * sum(codes) that unsigned weights
+  // add.
+  int32_t bias;
 };
 
 struct ExpSums {
@@ -66,6 +73,10 @@ using Dots = void(const float* rows, int count, const T* table, int tokens, int 
 template <typename T>
 using AddRows = void(const T* table, size_t stride, const int32_t* ids, const float* weights,
                      int count, float* sum, int width);
+
+// `next` is as long as `x`, and is fetched meanwhile.
+template <typename T>
+using Quantize = void(const T* x, int blocks, int zero, ActivationBlock* out, const T* next);
 
 template <typename T>
 using CopyPanel = void(const T* rows, size_t stride, int depth, int columns, float* out);
@@ -114,7 +125,8 @@ struct Kernels {
                       float* out);
   AddRows<float>* add_rows_f32;
   AddRows<Bf16>* add_rows_bf16;
-  void (*quantize)(const float* x, int blocks, int zero, ActivationBlock* out);
+  Quantize<float>* quantize_f32;
+  Quantize<Bf16>* quantize_bf16;
   void (*widen)(const Bf16* x, size_t n, float* out);
   CopyPanel<float>* copy_panel_f32;
   CopyPanel<Bf16>* copy_panel_bf16;

@@ -75,18 +75,19 @@ void add_rows(const T* table, size_t stride, const int32_t* ids, const float* we
   }
 }
 
-void quantize(const float* x, int blocks, int zero, ActivationBlock* out) {
+template <typename T>
+void quantize(const T* x, int blocks, int zero, ActivationBlock* out, const T*) {
   for (int b = 0; b < blocks; ++b, x += kBlock) {
     float peak = 0;
     bool finite = true;
     for (int i = 0; i < kBlock; ++i) {
-      peak = std::max(peak, std::abs(x[i]));
-      finite &= std::isfinite(x[i]);
+      peak = std::max(peak, std::abs(to_float(x[i])));
+      finite &= std::isfinite(to_float(x[i]));
     }
     const float inverse = peak > 1e-30f ? 127 / peak : 0;
-    out[b] = {{}, finite ? peak / 127 : NAN, 0};
+    out[b] = {{}, finite ? peak / 127 : NAN, kRounderBits};
     for (int i = 0; finite && i < kBlock; ++i) {
-      out[b].codes[i] = static_cast<int8_t>(std::nearbyint(x[i] * inverse));
+      out[b].codes[i] = static_cast<int8_t>(std::nearbyint(to_float(x[i]) * inverse));
       out[b].bias -= zero * out[b].codes[i];
     }
   }
@@ -194,7 +195,8 @@ Kernels scalar_kernels() {
           .chosen_dots = chosen_dots,
           .add_rows_f32 = add_rows<float>,
           .add_rows_bf16 = add_rows<Bf16>,
-          .quantize = quantize,
+          .quantize_f32 = quantize<float>,
+          .quantize_bf16 = quantize<Bf16>,
           .widen = widen,
           .copy_panel_f32 = copy_panel<float>,
           .copy_panel_bf16 = copy_panel<Bf16>,

@@ -38,15 +38,11 @@ inline int32_t four_codes(const ActivationBlock& block, int group) {
   return codes;
 }
 
-// Memory that a kernel pulls towards the cache while it computes, a line at a time. It goes along
-// four quarters in turn, as memory serves several streams faster than one.
+// Memory that a kernel pulls towards the cache while it computes. It goes along four quarters at
+// once, as memory serves several streams faster than one.
 struct Prefetch {
   Prefetch(const void* data, size_t bytes)
       : begin(static_cast<const char*>(data)), quarter((bytes + 255) / 256 * 64) {}
-
-  void fetch(size_t line) const {
-    __builtin_prefetch(begin + line % 4 * quarter + line / 4 * 64, 0, 2);
-  }
 
   void fetch_four() {
     GEMKILN_UNROLL
@@ -55,16 +51,16 @@ struct Prefetch {
     begin += 64;
   }
 
+  // One block's lines, or one of several parts of them: a long burst would stall the arithmetic.
+  void advance(int parts = 1) {
+    for (owed += lines; owed > 0; owed -= 4 * parts) fetch_four();
+  }
+
   const char* begin;
   size_t quarter;
-  size_t done = 0;
   int lines = 0;  // for each block of weights
+  int owed = 0;
 };
-
-// One block's lines, or one of several parts of them: a long burst would stall the arithmetic.
-inline void advance(Prefetch& prefetch, int part = 0, int parts = 1) {
-  for (int line = part; line < prefetch.lines; line += parts) prefetch.fetch(prefetch.done++);
-}
 
 // Each tile fetches its share of the next panel, so that memory streams at an even rate.
 template <int Max, int Bits, typename Tile>
@@ -75,7 +71,7 @@ inline void for_each_fetching_tile(int count, int blocks, const void* next_panel
   int fetched = 0;
   for_each_tile<Max>(count, [&](auto height, int first) {
     Prefetch prefetch(next_panel, blocks * sizeof(WeightBlock<Bits>));
-    prefetch.done = fetched * blocks;
+    prefetch.begin += (fetched * blocks + 3) / 4 * 64;
     prefetch.lines = fetched + share <= kLines ? share : kLines - fetched;
     tile(height, first, prefetch);
     fetched += prefetch.lines;

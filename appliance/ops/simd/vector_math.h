@@ -1,7 +1,8 @@
 // Elementwise kernels, written once for every vector width.
 //
 // The including file first defines Vec, kLanes, splat, fma, load (of bf16), sum_lanes, max_lanes,
-// lanes_reaching, which gives a bit for each lane, and store_low_bytes, of a block's vectors.
+// unzip, lanes_reaching, which gives a bit for each lane, and store_low_bytes, of a block's
+// vectors.
 #pragma once
 
 #include "simd/bf16.h"
@@ -11,9 +12,11 @@ namespace gemkiln {
 namespace {
 
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
+using Words = uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+inline Ints wrapping_sum(Ints one, Ints other) { return (Ints)((Words)one + (Words)other); }
 
 constexpr float kInfinity = __builtin_inff();
-constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer
 
 inline Vec load(const float* x) {
   Vec value;
@@ -70,39 +73,55 @@ inline Vec exponential(Vec x) {
   return x < splat(-80) ? Vec{} : series * power;
 }
 
-// In stages over several blocks, since each block alone is one long chain of waits.
-void quantize(const float* x, int blocks, int zero, ActivationBlock* out) {
-  constexpr int kVectors = kBlock / kLanes, kTogether = 16;
-  for (int first = 0; first < blocks; first += kTogether, out += kTogether) {
-    const int count = blocks - first < kTogether ? blocks - first : kTogether;
-    float peaks[kTogether] = {}, inverses[kTogether], scales[kTogether];
+// Lane i of the result combines all the lanes of x[i]. It overwrites `x`.
+template <typename Combine>
+inline Ints combine_lanes(Ints (&x)[kLanes], const Combine& combine) {
+  GEMKILN_UNROLL
+  for (int level = 1; level <= __builtin_ctz(kLanes); ++level) {
+    const int pairs = kLanes >> level;
+    GEMKILN_UNROLL
+    for (int i = 0; i < pairs; ++i) {
+      const Vec one = (Vec)x[2 * i], other = (Vec)x[2 * i + 1];
+      x[i] = combine((Ints)unzip<0>(one, other), (Ints)unzip<1>(one, other));
+    }
+  }
+  return x[0];
+}
+
+// A block to a lane, since each block alone is one long chain of waits.
+template <typename T>
+void quantize(const T* x, int blocks, int zero, ActivationBlock* out, const T* next) {
+  constexpr int kVectors = kBlock / kLanes;
+  const auto larger = [](Ints one, Ints other) { return one > other ? one : other; };
+  for (int first = 0; first < blocks; first += kLanes, out += kLanes) {
+    const int count = blocks - first < kLanes ? blocks - first : kLanes;
+    Ints lanes[kLanes];
+    for (int b = count; b < kLanes; ++b) lanes[b] = Ints{};
     for (int b = 0; b < count; ++b) {
-      Ints sizes{};  // without their signs, floats are ordered like their bits
       GEMKILN_UNROLL
-      for (int i = 0; i < kBlock; i += kLanes) {
-        const Ints size = (Ints)load(x + b * kBlock + i) & 0x7FFFFFFF;
-        sizes = size > sizes ? size : sizes;
+      for (int v = 0; v < kVectors; ++v) {
+        // Without their signs, floats are ordered like their bits, and NaN is the largest.
+        const Ints size = (Ints)load(x + b * kBlock + v * kLanes) & 0x7FFFFFFF;
+        lanes[b] = v ? larger(lanes[b], size) : size;
       }
-      peaks[b] = max_lanes((Vec)sizes);
     }
-    for (int b = 0; b < kTogether; b += kLanes) {
-      const Vec peak = load(peaks + b);
-      store(inverses + b, peak > 1e-30f ? 127 / peak : Vec{});
-      store(scales + b, peak / 127);
-    }
-    for (int b = 0; b < count; ++b, x += kBlock) {
-      Vec shifted[kVectors], sums{};
+    const Vec peaks = (Vec)combine_lanes(lanes, larger);
+    const Vec inverses = peaks > 1e-30f ? 127 / peaks : Vec{};
+    for (int b = 0; b < count; ++b, x += kBlock, next += kBlock) {
+      for (size_t at = 0; at < kBlock; at += 64 / sizeof(T)) __builtin_prefetch(next + at, 0, 2);
+      Vec shifted[kVectors];
       GEMKILN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         shifted[v] = load(x + v * kLanes) * inverses[b] + kRounder;
-        sums = v ? sums + (shifted[v] - kRounder) : shifted[v] - kRounder;
+        lanes[b] = v ? wrapping_sum(lanes[b], (Ints)shifted[v]) : (Ints)shifted[v];
       }
       store_low_bytes(out[b].codes, shifted);
-      const float sum = sum_lanes(sums);
-      const bool finite = sum == sum;
-      out[b].scale = finite ? scales[b] : sum;
-      out[b].bias = finite ? -zero * static_cast<int>(sum) : 0;
     }
+    // The bits of kRounder leave the low half alone, and a block's sum fits there.
+    const Ints sums = (Ints)((Words)combine_lanes(lanes, wrapping_sum) << 16) >> 16;
+    const Ints biases = kRounderBits - zero * sums;
+    const Vec scales = peaks < kInfinity ? peaks / 127 : splat(__builtin_nanf(""));
+    for (int b = 0; b < count; ++b) out[b].scale = scales[b], out[b].bias = biases[b];
   }
 }
 
