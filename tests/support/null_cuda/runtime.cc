@@ -268,7 +268,9 @@ cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute attribute, int v
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
   *out = {};
   out->maxThreadsPerBlock = 1024;
-  out->binaryVersion = out->ptxVersion = setting("NULL_CUDA_SM", 80);
+  // An sm_121 device runs the provider's sm_120 code, and cub refuses a version it was not built
+  // for.
+  out->binaryVersion = out->ptxVersion = setting("NULL_CUDA_SM", 80) / 10 * 10;
   return cudaSuccess;
 }
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int,
