@@ -9,11 +9,17 @@ constexpr int kBytes = 64;
 constexpr int kBytes = 32;
 #define DOT(sum, x) asm volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(x))
 #elif defined(__AVX2__)
+#ifdef __AVX512BW__
+constexpr int kBytes = 64;
+#define PAIRS "%%zmm15"
+#else
 constexpr int kBytes = 32;
-#define DOT(sum, x)                                                   \
-  asm volatile("vpmaddubsw %1, %1, %%ymm15\n\tvpaddw %%ymm15, %0, %0" \
-               : "+x"(sum)                                            \
-               : "x"(x)                                               \
+#define PAIRS "%%ymm15"
+#endif
+#define DOT(sum, x)                                                       \
+  asm volatile("vpmaddubsw %1, %1, " PAIRS "\n\tvpaddw " PAIRS ", %0, %0" \
+               : "+v"(sum)                                                \
+               : "v"(x)                                                   \
                : "xmm15")
 #elif defined(__ARM_FEATURE_MATMUL_INT8)
 constexpr int kBytes = 16, kProducts = 32;

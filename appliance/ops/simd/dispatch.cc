@@ -17,9 +17,10 @@ namespace {
 std::vector<Kernels> detect() {
   std::vector<Kernels> sets;
 #if defined(__x86_64__)
-  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512) {
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (avx512_vnni) {
     if (__builtin_cpu_supports("avx512bf16")) sets.push_back(avx512_bf16_kernels());
     sets.push_back(avx512_kernels());
   }
@@ -29,10 +30,11 @@ std::vector<Kernels> detect() {
     unsigned features, unused;
     if (__get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & 1 << 4) {
       sets.push_back(avx_vnni_kernels());
-    } else if (avx512) {
+    } else if (avx512_vnni) {
       sets.push_back(avx_vnni_evex_kernels());
     }
 #endif
+    if (avx512) sets.push_back(avx512_bw_kernels());
     sets.push_back(avx2_kernels());
   }
 #elif defined(__aarch64__) && defined(__linux__)

@@ -147,6 +147,7 @@ Kernels scalar_kernels();
 Kernels avx2_kernels();
 Kernels avx_vnni_kernels();
 Kernels avx_vnni_evex_kernels();
+Kernels avx512_bw_kernels();
 Kernels avx512_kernels();
 Kernels avx512_bf16_kernels();
 Kernels neon_kernels();
