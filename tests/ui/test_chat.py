@@ -138,6 +138,7 @@ def test_settings_reach_the_model_and_come_back_with_their_conversation(page, ch
     assert "Be brief." in appliance.prompts()[0] and "a cat" in appliance.prompts()[1]
 
     chat.button("New chat").click()
+    expect(chat.log.locator(".reply")).to_have_count(0)  # until then, a change is the old chat's
     panel.get_by_label("System prompt").fill("")
     expect(chat.meter.locator(".chip")).to_have_count(4)
     chat.listed.click()
