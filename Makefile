@@ -13,6 +13,9 @@ export CUDA_HOME := $(CURDIR)/$(OWN_CUDA)
 endif
 export PATH := $(if $(CUDA_HOME),$(CUDA_HOME)/bin:)$(PATH):/usr/local/cuda/bin
 
+# Without cached bytecode, each of the tests' many processes would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-kits pytest lint format check-gpu
 
 # MODEL is a bundle folder or a stored model's name; ARGS goes to `gemkiln serve`.
