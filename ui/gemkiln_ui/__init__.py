@@ -2,4 +2,7 @@
 
 import os
 
+from gemkiln_ui.skip_stubs import skip_stubs
+
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+skip_stubs()

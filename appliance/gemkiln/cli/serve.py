@@ -1,8 +1,8 @@
 """`gemkiln serve`"""
 
 import re
-from contextlib import closing
-from typing import Annotated
+from contextlib import AbstractContextManager, closing
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
@@ -21,6 +21,11 @@ from gemkiln.cli.choice import (
 from gemkiln.cli.console import say
 from gemkiln.errors import GemkilnError
 from gemkiln.home import home
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from gemkiln.http.host import Host
 
 
 def serve(
@@ -54,7 +59,6 @@ def serve(
     from gemkiln.http.host import Host
     from gemkiln.http.registry import announced
     from gemkiln.http.site import build_site
-    from gemkiln_ui.site import page_site
 
     origins = tuple(origin.rstrip("/") for origin in allow_origin or ())
     if unusable := [origin for origin in origins if not re.fullmatch(r"[\w+.-]+://[^/*]+", origin)]:
@@ -73,7 +77,7 @@ def serve(
         # The port comes first, so that a clash does not wait for the model to load.
         server.listen(host, port, api_key) as listener,
         closing(Host(open_model(model, device, **settings), device, **settings)) as loaded,
-        page_site(loaded, home(), api_key) as page,
+        _page(loaded, api_key) as page,
     ):
         access = Access(
             api_key, server.is_loopback(listener), host, tuple(allow_host or ()), origins
@@ -82,6 +86,12 @@ def serve(
         running = server.Server(build_site(loaded, access, page), drain_seconds)
         _introduce(loaded.appliance, server.address(listener))
         running.run([listener])
+
+
+def _page(host: "Host", key: str | None) -> AbstractContextManager["FastAPI"]:
+    from gemkiln_ui.site import page_site  # last, so that no refusal waits for Gradio's import
+
+    return page_site(host, home(), key)
 
 
 def _introduce(appliance: Appliance, address: str) -> None:
