@@ -6,7 +6,7 @@ OPS := appliance/ops
 CUDA_BUILD := build/cuda
 NVCC_FLAGS := -O2
 
-# install-test-tools puts nvcc here where the machine has none.
+# install-nvcc puts nvcc here where the machine has none.
 OWN_CUDA := $(wildcard build/nvcc/nvidia/cu13)
 ifdef OWN_CUDA
 export CUDA_HOME := $(CURDIR)/$(OWN_CUDA)
@@ -22,10 +22,11 @@ unexport PYTHONDONTWRITEBYTECODE
 run: .venv/.installed
 	$(BIN)/gemkiln serve $(if $(MODEL),"$$MODEL") $(ARGS)
 
-# ARGS goes to pytest, for instance ARGS='-m "not real_width and not install"'.
-# The tools come first, since the library gets its CUDA kernels only if nvcc is there.
+# ARGS goes to pytest, for instance ARGS='-m "not real_width and not slow"'.
+# nvcc comes first, since the library gets its CUDA kernels only if it is there.
 test: $(BIN)/pip
-	scripts/install-test-tools
+	scripts/install-nvcc >/dev/null || echo "The CUDA tests need nvcc 12.9 or later." >&2
+	scripts/install-test-tools & $(MAKE) --no-print-directory lint; linted=$$?; wait; exit $$linted
 	$(MAKE) --no-print-directory pytest
 
 # Builds real kits and installs them, one under emulation.
@@ -33,7 +34,7 @@ test-kits:
 	$(MAKE) --no-print-directory test ARGS='-m kits tests/kits'
 
 # Each worker has one core, so torch and BLAS would only spin on a second thread.
-pytest: lint
+pytest: .venv/.installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 \
 		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 

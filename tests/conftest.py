@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import pytest
 
@@ -59,6 +60,10 @@ def own_home(tmp_path_factory, monkeypatch):
     """An empty data folder, for a test that stores a model or depends on the last one used."""
     monkeypatch.setenv("GEMKILN_HOME", str(home := tmp_path_factory.mktemp("home")))
     return home
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch, transformers and Gradio
 
 
 def pytest_collection_modifyitems(config, items):

@@ -33,27 +33,16 @@ def repository(scratch):
     return copy
 
 
-def installed(scratch, package):
-    pip = [scratch / "clean env/bin/python", "-m", "pip"]
-    run(*pip, "uninstall", "--yes", "gemkiln")
-    run(*pip, "install", "--no-compile", package)
-    return scratch / "clean env/bin/gemkiln"
-
-
-def test_from_git_and_without_nvcc_it_chats(scratch, repository, bundles, own_home, monkeypatch):
-    monkeypatch.setenv("GEMKILN_CUDA", "OFF")
-    gemkiln = installed(scratch, f"git+{repository.as_uri()}")
-    options = ["-p", "Hi", "--max-tokens", "9", "--max-steps", "2"]
-    assert "9 tokens, 2 steps" in run(gemkiln, "chat", bundles(), *options).stderr
-
-
-def test_from_a_wheel_it_exports_chats_and_serves(
-    scratch, repository, checkpoints, tmp_path, own_home
+def test_from_git_and_without_nvcc_it_exports_chats_and_serves(
+    scratch, repository, checkpoints, tmp_path, own_home, monkeypatch
 ):
+    monkeypatch.setenv("GEMKILN_CUDA", "OFF")
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # optimising would double the build
     pip = [scratch / "clean env/bin/python", "-m", "pip"]
-    run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+    run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{repository.as_uri()}")
     [wheel] = tmp_path.glob("gemkiln-*-py3-none-*.whl")
-    gemkiln = installed(scratch, wheel)
+    run(*pip, "install", "--no-compile", wheel)
+    gemkiln = scratch / "clean env/bin/gemkiln"
 
     picture(30, 20).save(tmp_path / "photo.png")
     run(gemkiln, "export", checkpoints("wide"), "-o", "model", cwd=tmp_path)

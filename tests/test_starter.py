@@ -50,7 +50,7 @@ def appliance():
         yield opened
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [pytest.param(ENGINES[0], marks=pytest.mark.slow), *ENGINES[1:]])
 @pytest.mark.parametrize("row", [*JOBS, score.THINKING])
 def test_nine_in_ten_held_out_replies_are_exactly_right(marks, engine, row):
     assert sum(mark.right for mark in marks(engine, row)) >= 0.9 * len(marks(engine, row))
@@ -146,6 +146,7 @@ def test_the_encoder_predicts_replies_and_the_drafter_keeps_ahead_of_it():
     assert result.acceptance_length > 2
 
 
+@pytest.mark.slow
 def test_the_training_script_runs_and_one_seed_gives_one_model(tmp_path):
     def train(name):
         options = ["--updates", 3, "--drafter-updates", 2, "--eager"]

@@ -33,7 +33,9 @@ def test_the_streamed_reference_is_the_whole_model(bundles, checkpoints, geometr
     np.testing.assert_allclose(streamed.entropy, whole.entropy, atol=1e-3)
 
 
-@pytest.mark.parametrize("geometry", ["plain", "ragged", "wide"])
+@pytest.mark.parametrize(
+    "geometry", ["plain", "ragged", pytest.param("wide", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("precision", ["full", "q8", "q4"])
 def test_a_bundle_verifies_against_its_source(bundles, checkpoints, geometry, precision):
     result = verify(

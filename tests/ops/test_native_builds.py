@@ -94,6 +94,7 @@ def test_without_a_usable_nvcc_the_library_builds_and_says_why(
         options.register_custom_ops_library(path)
 
 
+@pytest.mark.slow
 def test_the_sanitizers_find_nothing(tmp_path):
     flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     check = build(

@@ -18,6 +18,7 @@ budgets = pytest.mark.parametrize("budget", IMAGE_BUDGETS)
 STRIPS = [(16, 16000), (10, 10000), (1, 1000)]
 AWKWARD = [*STRIPS, *(size[::-1] for size in STRIPS), (1, 1), (640, 480)]
 
+ONE_HEAD = {"heads": 1, "kv_heads": 1}
 TINY = FULL_SIZE.model_copy(
     update={
         "text": FULL_SIZE.text.model_copy(
@@ -25,7 +26,11 @@ TINY = FULL_SIZE.model_copy(
                 "vocabulary": 384,
                 "width": 64,
                 "experts": 8,
-                "layers": FULL_SIZE.text.layers[4:6],
+                "mlp_width": 64,
+                "expert_width": 32,
+                "layers": tuple(
+                    layer.model_copy(update=ONE_HEAD) for layer in FULL_SIZE.text.layers[4:6]
+                ),
             }
         ),
         "vision": FULL_SIZE.vision.model_copy(update={"width": 64, "layers": 0}),

@@ -19,7 +19,7 @@ GEMKILN = [sys.executable, "-m", "gemkiln"]
 
 
 def lacking(what):
-    message = f"{what} is missing; scripts/install-test-tools installs it"
+    message = f"{what} is missing; `make test` installs it"
     (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
 
 
