@@ -137,10 +137,12 @@ class CudaPlan(MemoryPlan):
 
     @property
     def _attention_bodies(self) -> int:
-        """Copies of the listed pages, and a few of one head's scores."""
+        """Copies of the listed pages, and six of one head's scores: about half are in use at once,
+        and the arena can strand the room of the others.
+        """
         copies, size = 4 * BF16_BYTES * self._widest_keys, 0
         if "MaskedAttention" not in self.kernels:
-            size += (self._listed_keys + self.batch_rows) * (copies + 14 * self.batch_rows)
+            size += (self._listed_keys + self.batch_rows) * (copies + 24 * self.batch_rows)
             size += 13 * self._patches**2
         if "SharedAttention" not in self.kernels:
             size += self._listed_keys * copies
