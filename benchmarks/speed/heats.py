@@ -1,5 +1,6 @@
 """The heats of the benchmark. Each has its own process, as they do not fit in memory together."""
 
+import ctypes
 import re
 import resource
 import socket
@@ -106,7 +107,9 @@ def tower(given: Namespace) -> Figures:
     figures: Figures = {}
     for tokens in (280, 1120):
         with TimedAppliance(given.bundle, given.threads) as ours:
-            picture, before = ours.picture(tokens), anonymous()
+            picture = ours.picture(tokens)
+            ctypes.CDLL(None).malloc_trim(0)  # or the tower would reuse what the start has freed
+            before = anonymous()
             ours.runner.run_vision(picture)
             figures[f"{tokens}.bytes"] = anonymous() - before
     return figures
