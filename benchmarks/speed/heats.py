@@ -47,6 +47,8 @@ def peers(given: Namespace) -> Figures:
             "rounded_tower": partial(rounded.time_vision, picture),
             "their_tower": partial(theirs.time_vision, *patches),
         }
+        if instruction_set() != "avx512-bf16":  # elsewhere the shortcut changes nothing
+            del contestants["rounded_tower"]
         return take_turns(contestants, given.rounds)
 
 

@@ -36,9 +36,8 @@ def races(results: Results) -> Iterator[Race]:
         yield Race(
             "Vision tower, 280 tokens", f["tower.vision"], f["their_tower.vision"], target=1.5
         )
-        yield Race(
-            "The tower with bf16_attention", f["rounded_tower.vision"], f["their_tower.vision"]
-        )
+        if rounded := f.get("rounded_tower.vision"):
+            yield Race("The tower with bf16_attention", rounded, f["their_tower.vision"])
     if f := results.get("stock"):
         yield Race("One layer's experts", f["Experts.seconds"], f["QMoE.seconds"], "QMoE", 3)
         yield Race("One projection", f["Linear.seconds"], f["MatMulNBits.seconds"], "MatMulNBits")
