@@ -29,10 +29,13 @@ def main() -> None:
     parser.add_argument("--cache-bits", type=int)
     parser.add_argument("--slots", type=int, default=1)
     given = parser.parse_args()
-    before = psutil.Process().memory_info().rss
+    before = psutil.Process().memory_full_info().pss
 
     def peak() -> float:
-        return round((1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e9, 2)
+        """Several graphs map the embedding table, and the resident size counts each mapping."""
+        now = psutil.Process().memory_full_info()
+        most = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return round((most - (now.rss - now.pss) - before) / 1e9, 2)
 
     context = given.tokens + 1400
     with Appliance(
