@@ -4,7 +4,7 @@ import argparse
 
 import numpy as np
 
-from gemkiln.recording import Recorder
+from gemkiln.diagnostics.recording import Recorder
 from gemkiln_export.reference.replay import recorded_outputs
 from gemkiln_export.reference.verdict import distance
 

@@ -18,12 +18,12 @@ import onnx
 from numpy.typing import NDArray
 
 from gemkiln import Appliance
+from gemkiln.backends.sessions import default_threads, instruction_set
 from gemkiln.bundle.folder import Bundle, open_bundle
 from gemkiln.bundle.manifest import BACKBONE_FILE
-from gemkiln.runtime.memory import MemoryPlan
-from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import Outcome, Round, Rows, Segment, States
-from gemkiln.runtime.sessions import default_threads, instruction_set
+from gemkiln.runner.runner import Runner
+from gemkiln.runner.segments import Outcome, Round, Rows, Segment, States
+from gemkiln.scheduler.memory.plan import MemoryPlan
 from gemkiln_export.export import write_bundle
 from gemkiln_export.generated.checkpoint import generated_checkpoint, generated_drafter
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER

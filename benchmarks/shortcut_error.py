@@ -16,12 +16,13 @@ from unittest import mock
 
 import numpy as np
 
-from gemkiln import Appliance, starter
+from gemkiln import Appliance
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.model import LayerKind
-from gemkiln.runtime.memory import MemoryPlan
-from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import Outcome, Samples, Segment
+from gemkiln.runner.runner import Runner
+from gemkiln.runner.segments import Outcome, Samples, Segment
+from gemkiln.scheduler.memory.plan import MemoryPlan
+from gemkiln.store import starter
 from gemkiln_export.export import export
 from gemkiln_export.starter import score
 

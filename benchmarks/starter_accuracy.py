@@ -9,8 +9,9 @@ from typing import get_args
 import torch
 from transformers import DiffusionGemmaForBlockDiffusion, Gemma4AssistantForCausalLM
 
-from gemkiln import Appliance, starter
+from gemkiln import Appliance
 from gemkiln.bundle.manifest import Precision
+from gemkiln.store import starter
 from gemkiln_export.export import export
 from gemkiln_export.starter import score
 from gemkiln_export.starter.drafting import follow_replies

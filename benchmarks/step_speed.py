@@ -16,7 +16,7 @@ from pathlib import Path
 from speed import report
 from speed.heats import HEATS
 
-from gemkiln.runtime.sessions import default_threads, instruction_set
+from gemkiln.backends.sessions import default_threads, instruction_set
 
 
 def main() -> None:

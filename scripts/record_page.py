@@ -17,14 +17,14 @@ from PIL import Image, ImageDraw
 from playwright.sync_api import Page, sync_playwright
 
 from gemkiln import Appliance
+from gemkiln.api.holder import Host
 from gemkiln.bundle.folder import Bundle
-from gemkiln.http import server
-from gemkiln.http.access import Access
-from gemkiln.http.host import Host
-from gemkiln.http.site import build_site
-from gemkiln.runtime.memory import MemoryPlan
-from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import Outcome, Segment
+from gemkiln.runner.runner import Runner
+from gemkiln.runner.segments import Outcome, Segment
+from gemkiln.scheduler.memory.plan import MemoryPlan
+from gemkiln.server import listener as server
+from gemkiln.server.access import Access
+from gemkiln.server.site import build_site
 from gemkiln_ui.site import page_site
 
 STEP_SECONDS = 0.45

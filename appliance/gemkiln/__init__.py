@@ -3,7 +3,7 @@
 The names below are the public interface. Every other module may change.
 """
 
-from gemkiln.appliance import Appliance
+from gemkiln.api.appliance import Appliance
 from gemkiln.errors import (
     BundleError,
     BusyError,
@@ -26,8 +26,8 @@ from gemkiln.events import (
     Stats,
     Step,
 )
+from gemkiln.media.attachments import Attachment, View
 from gemkiln.options import IMAGE_BUDGETS
-from gemkiln.prompt.attachments import Attachment, View
 
 __all__ = [
     "IMAGE_BUDGETS",

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from gemkiln.chat.request.schemas import read_schema
+from gemkiln.chat.request.tools import read_choice, read_tools
 from gemkiln.errors import RequestError
-from gemkiln.prompt.schemas import read_schema
-from gemkiln.prompt.tools import read_choice, read_tools
 
 ImageTokens = Literal[70, 140, 280, 560, 1120]
 IMAGE_BUDGETS: tuple[int, ...] = get_args(ImageTokens)

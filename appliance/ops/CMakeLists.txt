@@ -52,7 +52,7 @@ add_library(gemkiln_ops MODULE
   ort/head_ops.cc ort/matrix_ops.cc ort/register.cc)
 target_link_libraries(gemkiln_ops PRIVATE kernels ${CMAKE_DL_LIBS})
 include(cuda/fatbin.cmake)
-install(TARGETS gemkiln_ops LIBRARY DESTINATION gemkiln/runtime)
+install(TARGETS gemkiln_ops LIBRARY DESTINATION gemkiln/backends)
 
 if(GEMKILN_CHECK_SOURCE)
   add_executable(kernel_check ${GEMKILN_CHECK_SOURCE})

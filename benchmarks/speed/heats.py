@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
 
-from gemkiln.runtime.sessions import instruction_set, instruction_sets
+from gemkiln.backends.sessions import instruction_set, instruction_sets
 from speed import operators
 from speed.ours import FLAT_TEMPERATURE, TimedAppliance
 from speed.peak import Peak

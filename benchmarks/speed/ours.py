@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image
 
 from gemkiln import Appliance
+from gemkiln.backends.sessions import onnxruntime
 from gemkiln.bundle.folder import Bundle
-from gemkiln.prompt.image_grid import Picture, fit_picture
-from gemkiln.runtime.memory import MemoryPlan
-from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import CanvasPass, Outcome, Rows, Samples, Sampling, Segment, States
-from gemkiln.runtime.sessions import onnxruntime
+from gemkiln.media.image_grid import Picture, fit_picture
+from gemkiln.runner.runner import Runner
+from gemkiln.runner.segments import CanvasPass, Outcome, Rows, Samples, Sampling, Segment, States
+from gemkiln.scheduler.memory.plan import MemoryPlan
 from speed import turns
 
 PROMPT_TOKENS, TIMED_STEPS = 512, 2

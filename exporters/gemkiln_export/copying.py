@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from gemkiln.bundle.integrity import mark_checked
 from gemkiln.bundle.manifest import MANIFEST_FILE, Manifest, damaged, read_manifest
+from gemkiln.store.integrity import mark_checked
 from gemkiln_export.disk import staged
 
 PIECE_BYTES = 16 << 20

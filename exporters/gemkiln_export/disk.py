@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from gemkiln.errors import ExportError
-from gemkiln.store import PARTIAL_SUFFIX, locked, unfinished_export
+from gemkiln.store.names import PARTIAL_SUFFIX, locked, unfinished_export
 
 
 def _nearest_existing(path: Path) -> Path:

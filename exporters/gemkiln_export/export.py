@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from gemkiln.bundle.integrity import mark_checked
 from gemkiln.bundle.manifest import Manifest, Precision, Target
-from gemkiln_export.checkpoint.assistant import DrafterCheckpoint, check_fit
-from gemkiln_export.checkpoint.config import describe
+from gemkiln.store.integrity import mark_checked
 from gemkiln_export.checkpoint.folder import Checkpoint, read_checkpoint
 from gemkiln_export.checkpoint.locate import locate
 from gemkiln_export.disk import require_space, require_vacant, same_disk, staged
-from gemkiln_export.drafter import find_drafter, with_drafter
+from gemkiln_export.drafters.adding import find_drafter, with_drafter
+from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, check_fit
+from gemkiln_export.families.gemma.config import describe
 from gemkiln_export.plan import (
     OnProgress,
     Plan,

@@ -16,16 +16,16 @@ from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.manifest import FORMAT_VERSIONS, Checksum, Manifest, Precision, Target
 from gemkiln.bundle.model import Model, TextModel
-from gemkiln_export.checkpoint.assistant import DrafterCheckpoint, check_fit
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
 from gemkiln_export.checkpoint.names import NAMES, Names
+from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, check_fit
+from gemkiln_export.drafters.assistant.graph import build_assistant
+from gemkiln_export.families.gemma.backbone import build_backbone
+from gemkiln_export.families.gemma.vision import build_vision
 from gemkiln_export.generated.checkpoint import generated_checkpoint
-from gemkiln_export.graphs.assistant import build_assistant
-from gemkiln_export.graphs.backbone import build_backbone
 from gemkiln_export.graphs.components import add_table, as_stored
 from gemkiln_export.graphs.head import build_cuda_head, build_cuda_next_token, build_head
-from gemkiln_export.graphs.vision import build_vision
 from gemkiln_export.weights.file import Region, WeightFile, fill
 from gemkiln_export.weights.packing import Format
 

@@ -13,7 +13,7 @@ from gemkiln_installer.kit import Kit
 
 QUESTION, ANSWER = "Count from 1 to 5", "1 2 3 4 5"
 # What the starter's reply does not load, with compiled code of its own.
-PAGE_MODULES = "gemkiln_ui.site, gemkiln.http.server, pillow_heif, pypdfium2"
+PAGE_MODULES = "gemkiln_ui.site, gemkiln.server.listener, pillow_heif, pypdfium2"
 FULL_DISK = ("No space left on device", "Disk quota exceeded")
 
 

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 
 from gemkiln import GemkilnError
 from gemkiln.cli.console import progress_bar, say
-from gemkiln.home import user_path
+from gemkiln.paths import user_path
 from gemkiln_kit import archive, dependencies, models
 from gemkiln_kit.contents import contents
 from gemkiln_kit.own_wheel import build_wheel, least_glibc, library_in

@@ -17,7 +17,7 @@ from gemkiln import GemkilnError
 from gemkiln_installer.description import version_of
 from gemkiln_kit.platforms import Platform
 
-LIBRARY = "gemkiln/runtime/libgemkiln_ops.so"
+LIBRARY = "gemkiln/backends/libgemkiln_ops.so"
 # The builder's C++ runtime may be newer than the target's. Only a C interface leaves the library.
 LINKER_FLAGS = "-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
 FATBIN_MAGIC, MACHINE_CODE = struct.pack("<IH", 0xBA55ED50, 1), 2

@@ -7,9 +7,9 @@ import shutil
 
 import pytest
 
-from gemkiln.runtime.machine import Memory
-from gemkiln.runtime.sessions import instruction_sets
-from gemkiln.store import default_model, locked
+from gemkiln.backends.machine import Memory
+from gemkiln.backends.sessions import instruction_sets
+from gemkiln.store.names import default_model, locked
 from tests.support.tools import in_process
 
 
@@ -82,7 +82,7 @@ def test_rm_respects_the_lock_and_spares_what_a_link_points_to(store, tmp_path):
 
 
 def test_doctor_says_what_runs_and_what_fits(own_home, monkeypatch):
-    for module in ("gemkiln.cli.doctor", "gemkiln.runtime.devices"):
+    for module in ("gemkiln.cli.doctor", "gemkiln.api.loading"):
         monkeypatch.setattr(f"{module}.measure_memory", lambda: Memory(40 * 10**9, 24 * 10**9))
     monkeypatch.setenv("GEMKILN_ISA", "scalar")
     report = json.loads(in_process("doctor", "--json").stdout)

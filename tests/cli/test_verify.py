@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from gemkiln import GemkilnError
 from gemkiln.cli.main import app
-from gemkiln.recording import Recorder
-from gemkiln.runtime.head import Head
+from gemkiln.diagnostics.recording import Recorder
+from gemkiln.runner.canvas_head import Head
 from gemkiln_export.export import export
 from gemkiln_export.reference.replay import replay
 from gemkiln_export.reference.streamed import streamed_model
@@ -83,7 +83,7 @@ def test_a_wrong_router_or_soft_embedding_fails(bundles, checkpoints, tmp_path, 
     assert "its routes are further" in str(
         verify(tmp_path / "bundle", source, *first_steps).exception
     )
-    monkeypatch.setattr("gemkiln.runtime.head.DROPPED_MASS", 1.0)
+    monkeypatch.setattr("gemkiln.runner.canvas_head.DROPPED_MASS", 1.0)
     assert "its states are further" in str(
         verify(bundles("plain", "q8"), checkpoints("plain")).exception
     )

@@ -10,7 +10,7 @@ import tarfile
 import pytest
 from PIL import Image
 
-from gemkiln.starter import CHECKPOINT, starter_bundle
+from gemkiln.store.starter import CHECKPOINT, starter_bundle
 from gemkiln_kit import __main__ as builder
 from tests.support.kits import flip_a_bit, offline_machine, open_folder, small_kit
 from tests.support.serving import wait_until

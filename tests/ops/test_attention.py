@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from gemkiln.backends.sessions import instruction_sets
 from gemkiln.bundle.contract import PAGE_TOKENS as PAGE
-from gemkiln.runtime.sessions import instruction_sets
 from tests.support.operators import BF16, run_operator
 
 cache_types = pytest.mark.parametrize("dtype", [np.float32, BF16], ids=["fp32", "bf16"])

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from gemkiln.runtime.cuda.selftest import built_kernels
+from gemkiln.backends.cuda.selftest import built_kernels
 from tests.support import null_cuda
 from tests.support.tools import ROOT, lacking, program, run
 
@@ -104,7 +104,7 @@ def test_on_the_host_the_kernels_match_the_cpu_operations(folder, resources, che
 def test_in_onnx_runtime_the_kernels_pass_the_self_test(in_onnx_runtime):
     names = ["MaskedAttention", "SharedAttention", "Sample", "Draw"]
     assert list(built_kernels()) == names
-    printed = in_onnx_runtime("gemkiln.runtime.cuda.checks", *names)
+    printed = in_onnx_runtime("gemkiln.backends.cuda.checks", *names)
     reports = [json.loads(line) for line in printed.splitlines()]
     assert reports == [{"name": name, "fault": None} for name in names]
 

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from gemkiln.runtime.sessions import instruction_sets, onnxruntime
+from gemkiln.backends.sessions import instruction_sets, onnxruntime
 from tests.support.tools import ROOT, lacking, program, run
 
 OPS, HERE = ROOT / "appliance/ops", ROOT / "tests/ops"

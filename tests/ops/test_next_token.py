@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gemkiln.runtime import noise
+from gemkiln.runner import noise
 from tests.ops.test_sample import SHAPINGS, exact_logits, problem, sample
 from tests.support.operators import BF16, run_operator
 

@@ -14,12 +14,12 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 
+from gemkiln.api import loading as devices
+from gemkiln.backends.cuda import engine, gpu, selftest
+from gemkiln.backends.machine import Memory
+from gemkiln.backends.sessions import create_session
 from gemkiln.bundle.contract import DOMAIN, STOCK_DOMAIN
 from gemkiln.cli import bench
-from gemkiln.runtime import devices
-from gemkiln.runtime.cuda import engine, gpu, selftest
-from gemkiln.runtime.machine import Memory
-from gemkiln.runtime.sessions import create_session
 from gemkiln_export.graphs import cuda_attention_bodies, cuda_sample_bodies
 from gemkiln_export.graphs.builder import Builder
 

@@ -40,7 +40,7 @@ elif command == "doctor":
 else:
     print({version!r}, os.environ["GEMKILN_HOME"], *sys.argv[1:])
 """
-EMPTY_MODULES = ("gemkiln/http/server", "gemkiln_ui/site", "pillow_heif", "pypdfium2")
+EMPTY_MODULES = ("gemkiln/server/listener", "gemkiln_ui/site", "pillow_heif", "pypdfium2")
 NOBODY = 65534
 LOOPBACK_UP = (
     "import fcntl, socket, struct, sys;"

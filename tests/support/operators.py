@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from gemkiln.backends.sessions import create_session, onnxruntime
 from gemkiln.bundle.contract import IR_VERSION
-from gemkiln.runtime.sessions import create_session, onnxruntime
 from gemkiln_export.graphs.attention_body import attention_body
 from gemkiln_export.graphs.builder import Builder
 from gemkiln_export.graphs.sample_body import sample_body

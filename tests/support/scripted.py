@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from gemkiln import Appliance
-from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import CanvasPass, Samples
+from gemkiln.runner.runner import Runner
+from gemkiln.runner.segments import CanvasPass, Samples
 from gemkiln_export.generated.tokenizer import MARKER_IDS, byte_tokenizer
 
 

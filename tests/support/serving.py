@@ -7,11 +7,11 @@ from contextlib import ExitStack, closing, contextmanager
 import httpx
 import openai
 
-from gemkiln.home import home
-from gemkiln.http import server
-from gemkiln.http.access import Access
-from gemkiln.http.host import Host
-from gemkiln.http.site import build_site
+from gemkiln.api.holder import Host
+from gemkiln.paths import home
+from gemkiln.server import listener as server
+from gemkiln.server.access import Access
+from gemkiln.server.site import build_site
 
 
 def wait_until(condition, seconds=60):

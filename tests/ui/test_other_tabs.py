@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from gemkiln import Appliance, GemkilnError
-from gemkiln.http.host import Host, NoModelError
-from gemkiln.store import default_model
+from gemkiln.api.holder import Host, NoModelError
+from gemkiln.store.names import default_model
 from tests.support.small_models import picture
 from tests.support.tools import in_process
 
@@ -82,7 +82,7 @@ def test_a_switch_frees_the_old_model_first_and_a_failed_one_brings_it_back(
             _ = host.appliance
         return Appliance(model, *arguments, **settings, memory_gb=1e-6 if model == "large" else 4)
 
-    monkeypatch.setattr("gemkiln.http.host.Appliance", opening)
+    monkeypatch.setattr("gemkiln.api.holder.Appliance", opening)
     for name, cause in (("damaged", "backbone.weights"), ("../first", "no model")):
         with pytest.raises(GemkilnError, match=cause):
             host.switch(name)

@@ -1,1 +1,1 @@
-"""The bundle format: all that the exporter and the runtime share."""
+"""The bundle format: its manifest, model description, tokenizer and graph signatures."""

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemkiln.bundle.contract import Element
-from gemkiln.bundle.integrity import check_files
 from gemkiln.bundle.manifest import EMBEDDING_FILE, MODEL_FILE, Manifest, Target, read_manifest
 from gemkiln.bundle.model import Model
 from gemkiln.errors import BundleError
-from gemkiln.starter import starter_bundle
-from gemkiln.store import STARTER, find_model
+from gemkiln.store.integrity import check_files
+from gemkiln.store.names import STARTER, find_model
+from gemkiln.store.starter import starter_bundle
 
 
 @dataclass(frozen=True)

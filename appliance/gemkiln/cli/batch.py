@@ -9,7 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from gemkiln.appliance import Appliance
+from gemkiln.api.appliance import Appliance
+from gemkiln.api.batches import replies_in_order
+from gemkiln.api.stream import Stream
 from gemkiln.cli.choice import (
     CacheBitsOption,
     ContextOption,
@@ -37,10 +39,8 @@ from gemkiln.cli.inputs import (
 )
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Reply
-from gemkiln.home import user_path
-from gemkiln.many import replies_in_order
 from gemkiln.options import read_options
-from gemkiln.runtime.stream import Stream
+from gemkiln.paths import user_path
 
 
 def batch(

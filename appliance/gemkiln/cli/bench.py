@@ -13,11 +13,14 @@ from typing import Annotated, Any
 import typer
 from filelock import FileLock, Timeout
 
-from gemkiln.appliance import Appliance
+from gemkiln.api.appliance import Appliance
+from gemkiln.api.loading import target_for
+from gemkiln.backends.cuda.gpu import find_gpu
+from gemkiln.backends.sessions import default_threads, instruction_set, shortcuts
 from gemkiln.bundle.manifest import GENERATED, Target
 from gemkiln.cli.choice import DeviceOption, ModelArgument, ThreadsOption, choose_model
 from gemkiln.cli.console import JsonOption, progress_bar, say
-from gemkiln.cli.timing import (
+from gemkiln.diagnostics.timing import (
     TimedAppliance,
     project_replies,
     time_decoding,
@@ -25,12 +28,9 @@ from gemkiln.cli.timing import (
     time_replies,
 )
 from gemkiln.errors import GemkilnError
-from gemkiln.home import home
 from gemkiln.options import MOST_DRAFTS, Mode
-from gemkiln.runtime.cuda.gpu import find_gpu
-from gemkiln.runtime.cuda.plan import CudaPlan
-from gemkiln.runtime.devices import target_for
-from gemkiln.runtime.sessions import default_threads, instruction_set, shortcuts
+from gemkiln.paths import home
+from gemkiln.scheduler.memory.cuda_plan import CudaPlan
 
 PROMPTS = (
     "Count from 1 to 100",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gemkiln.appliance import Appliance
+from gemkiln.api.appliance import Appliance
 from gemkiln.cli.choice import (
     CacheBitsOption,
     ContextOption,
@@ -43,9 +43,9 @@ from gemkiln.cli.inputs import (
 from gemkiln.cli.printer import ReplyPrinter
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Reply
-from gemkiln.home import user_path
-from gemkiln.http.client import RemoteAppliance
 from gemkiln.options import read_options
+from gemkiln.paths import user_path
+from gemkiln.server.client import RemoteAppliance
 
 HELP = "/file FILE attaches a file, /new starts over, /exit leaves. Ctrl-C stops a reply."
 

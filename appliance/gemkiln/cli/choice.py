@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from gemkiln import starter
-from gemkiln.appliance import Appliance
+from gemkiln.api.appliance import Appliance
+from gemkiln.api.loading import usual_target
 from gemkiln.bundle.folder import open_bundle
 from gemkiln.cli.console import say
-from gemkiln.http.client import RemoteAppliance
-from gemkiln.runtime.devices import usual_target
-from gemkiln.store import STARTER, default_model, find_model, remember
+from gemkiln.server.client import RemoteAppliance
+from gemkiln.store import starter
+from gemkiln.store.names import STARTER, default_model, find_model, remember
 
 ModelArgument = Annotated[
     str | None,

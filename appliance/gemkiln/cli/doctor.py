@@ -9,16 +9,16 @@ from typing import Any, get_args
 
 from rich.filesize import decimal
 
+from gemkiln.api.loading import gpu_or_error, least_plan, room_for
+from gemkiln.backends import sessions
+from gemkiln.backends.cuda import selftest
+from gemkiln.backends.cuda.gpu import Gpu, NoGpuError
+from gemkiln.backends.machine import measure_memory
 from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.cli.console import JsonOption, print_table
 from gemkiln.errors import GemkilnError
-from gemkiln.home import home
-from gemkiln.runtime import sessions
-from gemkiln.runtime.cuda import selftest
-from gemkiln.runtime.cuda.gpu import Gpu, NoGpuError
-from gemkiln.runtime.devices import gpu_or_error, least_plan, room_for
-from gemkiln.runtime.machine import measure_memory
-from gemkiln.store import default_model
+from gemkiln.paths import home
+from gemkiln.store.names import default_model
 
 # A shard of 5 GB, and as much again kept for later ones. `pull --dry-run` has the exact figure.
 PULL_ROOM = 10**10

@@ -12,8 +12,8 @@ from rich.filesize import decimal
 from gemkiln.bundle.manifest import MANIFEST_FILE, Manifest, Precision, Target, read_manifest
 from gemkiln.cli.console import progress_bar, say
 from gemkiln.errors import BundleError, ExportError
-from gemkiln.home import user_path
-from gemkiln.store import STARTER, find_model
+from gemkiln.paths import user_path
+from gemkiln.store.names import STARTER, find_model
 
 PrecisionOption = Annotated[
     Precision | None,
@@ -95,7 +95,7 @@ def _bundle_at(source: str, *, must_exist: bool) -> Path | None:
 
 
 def _add_drafter(bundle: Path, source: str) -> None:
-    from gemkiln_export.drafter import add_drafter, find_drafter
+    from gemkiln_export.drafters.adding import add_drafter, find_drafter
 
     with progress_bar("Exporting the drafter", in_bytes=True) as update:
         manifest = add_drafter(bundle, find_drafter(source), update)

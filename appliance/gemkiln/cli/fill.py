@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from gemkiln.chat.prompt.gaps import separated
 from gemkiln.cli.choice import ContextOption, DeviceOption, ModelArgument, ThreadsOption, open_model
 from gemkiln.cli.console import JsonOption, printable, say
 from gemkiln.cli.inputs import (
@@ -17,7 +18,6 @@ from gemkiln.cli.inputs import (
     with_piped,
 )
 from gemkiln.options import read_options
-from gemkiln.prompt.gaps import separated
 
 
 def fill(

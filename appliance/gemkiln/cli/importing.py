@@ -12,8 +12,8 @@ from gemkiln.cli.console import progress_bar
 from gemkiln.cli.export import announce
 from gemkiln.cli.pull import pull
 from gemkiln.errors import ExportError
-from gemkiln.home import user_path
-from gemkiln.store import place_for
+from gemkiln.paths import user_path
+from gemkiln.store.names import place_for
 
 
 def import_model(

@@ -12,10 +12,10 @@ from PIL import Image
 
 from gemkiln.cli.console import say
 from gemkiln.errors import RequestError
-from gemkiln.home import user_path
+from gemkiln.media.image_files import load_pictures
+from gemkiln.media.text_files import read_text
 from gemkiln.options import Mode
-from gemkiln.prompt.image_files import load_pictures
-from gemkiln.prompt.text_files import read_text
+from gemkiln.paths import user_path
 
 PIPE_PATIENCE_SECONDS = 3
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
+from gemkiln.api.loading import NAMES, least_plan, room_for, usual_target
 from gemkiln.bundle.folder import Bundle, open_bundle
 from gemkiln.bundle.manifest import Manifest, Precision, Target
 from gemkiln.bundle.model import Model
@@ -20,9 +21,8 @@ from gemkiln.cli.export import (
     announce,
 )
 from gemkiln.errors import BundleError, ExportError
-from gemkiln.home import user_path
-from gemkiln.runtime.devices import NAMES, least_plan, room_for, usual_target
-from gemkiln.store import (
+from gemkiln.paths import user_path
+from gemkiln.store.names import (
     STARTER,
     default_model,
     discard_unfinished_pull,
@@ -32,8 +32,8 @@ from gemkiln.store import (
 )
 
 if TYPE_CHECKING:
-    from gemkiln_export.pull.drafter import DrafterPull
-    from gemkiln_export.pull.pull import Needs
+    from gemkiln_export.hub.drafter import DrafterPull
+    from gemkiln_export.hub.pull import Needs
 
 PUBLISHED = {
     "diffusiongemma": "google/diffusiongemma-26B-A4B-it",
@@ -117,7 +117,7 @@ class _Drafter:
     def prepare(self, model: Model, precision: Precision, target: Target) -> None:
         if not self._origin:
             return
-        from gemkiln_export.pull.drafter import DrafterPull
+        from gemkiln_export.hub.drafter import DrafterPull
 
         name, on_disk = self._origin
         try:
@@ -159,7 +159,7 @@ def _pull_target(
     for_here: bool,
     dry_run: bool,
 ) -> Manifest:
-    from gemkiln_export.pull.pull import Pull
+    from gemkiln_export.hub.pull import Pull
 
     chosen, fits, earlier_default = precision or "q4", False, default_model()
 

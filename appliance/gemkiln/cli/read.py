@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gemkiln.chat.prompt.questions import read_questions
 from gemkiln.cli.choice import ContextOption, DeviceOption, ModelArgument, ThreadsOption, open_model
 from gemkiln.cli.console import JsonOption, print_table, printable
 from gemkiln.cli.inputs import (
@@ -18,7 +19,6 @@ from gemkiln.cli.inputs import (
 )
 from gemkiln.errors import RequestError
 from gemkiln.options import read_options
-from gemkiln.prompt.questions import read_questions
 
 
 def read(

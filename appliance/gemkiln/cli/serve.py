@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from gemkiln.appliance import DEFAULT_QUEUE, Appliance
+from gemkiln.api.appliance import DEFAULT_QUEUE, Appliance
 from gemkiln.cli.choice import (
     CacheBitsOption,
     ContextOption,
@@ -20,12 +20,12 @@ from gemkiln.cli.choice import (
 )
 from gemkiln.cli.console import say
 from gemkiln.errors import GemkilnError
-from gemkiln.home import home
+from gemkiln.paths import home
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from gemkiln.http.host import Host
+    from gemkiln.api.holder import Host
 
 
 def serve(
@@ -54,11 +54,11 @@ def serve(
     threads: ThreadsOption = None,
 ) -> None:
     """Serve the chat page and the OpenAI protocol."""
-    from gemkiln.http import server
-    from gemkiln.http.access import Access
-    from gemkiln.http.host import Host
-    from gemkiln.http.registry import announced
-    from gemkiln.http.site import build_site
+    from gemkiln.api.holder import Host
+    from gemkiln.server import listener as server
+    from gemkiln.server.access import Access
+    from gemkiln.server.registry import announced
+    from gemkiln.server.site import build_site
 
     origins = tuple(origin.rstrip("/") for origin in allow_origin or ())
     if unusable := [origin for origin in origins if not re.fullmatch(r"[\w+.-]+://[^/*]+", origin)]:

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from gemkiln.catalogue import list_models
 from gemkiln.cli.console import JsonOption, print_table, say
 from gemkiln.errors import GemkilnError
-from gemkiln.store import STARTER, remove_model
+from gemkiln.store.catalogue import list_models
+from gemkiln.store.names import STARTER, remove_model
 
 
 def models(as_json: JsonOption = False) -> None:

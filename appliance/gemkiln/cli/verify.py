@@ -13,8 +13,8 @@ from gemkiln.bundle.folder import Bundle, open_bundle
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.cli.console import JsonOption, progress_bar, say
 from gemkiln.cli.inputs import ImageOption, ModeOption, pictures_of
+from gemkiln.diagnostics.recording import Recorder, Recording
 from gemkiln.errors import GemkilnError
-from gemkiln.recording import Recorder, Recording
 
 PROMPT = "Describe this picture in detail, and then write a long story about it."
 

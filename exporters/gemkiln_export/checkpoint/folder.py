@@ -10,14 +10,14 @@ from tokenizers import Tokenizer
 
 from gemkiln.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Source
 from gemkiln.bundle.model import Model
+from gemkiln.bundle.vocabulary import special_tokens
 from gemkiln.errors import ExportError
-from gemkiln.prompt.vocabulary import special_tokens
-from gemkiln_export.checkpoint.config import describe
 from gemkiln_export.checkpoint.decoding import Decoded
 from gemkiln_export.checkpoint.schemes import check_scheme
 from gemkiln_export.checkpoint.template import read_template
 from gemkiln_export.checkpoint.tensors import Tensors, find_places, local_shards, optional_json
-from gemkiln_export.checkpoint.variants import check_architecture
+from gemkiln_export.families.gemma.config import describe
+from gemkiln_export.families.gemma.variants import check_architecture
 
 # Given a folder with a config.json and its name, it raises for the wrong kind of model.
 CheckKind = Callable[[Path, str], None]

@@ -11,12 +11,12 @@ from huggingface_hub import errors as hub_errors
 
 from gemkiln.bundle.manifest import Source
 from gemkiln.errors import ExportError
-from gemkiln.home import user_path
+from gemkiln.paths import user_path
 from gemkiln_export.checkpoint.folder import CheckKind, check_layout, refuse_gguf
 from gemkiln_export.checkpoint.schemes import SETTINGS
-from gemkiln_export.checkpoint.variants import check_architecture
 from gemkiln_export.disk import require_space
-from gemkiln_export.pull.hub import explain
+from gemkiln_export.families.gemma.variants import check_architecture
+from gemkiln_export.hub.repository import explain
 
 HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w[\w.-]*/\w([\w.-]{0,94}\w)?")
 EVERYTHING = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]

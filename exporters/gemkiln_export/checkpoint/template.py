@@ -7,8 +7,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from gemkiln.bundle.manifest import TEMPLATE_FILE
+from gemkiln.chat.prompt.template import compile_template
 from gemkiln.errors import ExportError
-from gemkiln.prompt.template import compile_template
 
 EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from gemkiln.bundle.manifest import GENERATED, Source
 from gemkiln.bundle.model import Assistant, Model
-from gemkiln_export.checkpoint.assistant import DrafterCheckpoint
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.tensors import ALL_ROWS, Stored
+from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint
 from gemkiln_export.generated.tokenizer import TEMPLATE, byte_tokenizer
 
 POOL_SIZE = 1 << 23

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from transformers import DynamicCache, Gemma4ImageProcessorPil
 
-from gemkiln.recording import Recording
+from gemkiln.diagnostics.recording import Recording
 from gemkiln_export.reference.routing import RouteFollower
 
 

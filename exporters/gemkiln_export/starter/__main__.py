@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from gemkiln.starter import CHECKPOINT, DRAFTER_CHECKPOINT
+from gemkiln.store.starter import CHECKPOINT, DRAFTER_CHECKPOINT
 from gemkiln_export.starter.train import train_drafter, train_target
 
 parser = argparse.ArgumentParser("python -m gemkiln_export.starter", description=__doc__)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from gemkiln.prompt.template import compile_template
+from gemkiln.chat.prompt.template import compile_template
 from gemkiln_export.generated.tokenizer import TEMPLATE
 from gemkiln_export.starter.jobs import JOBS
 from gemkiln_export.starter.losses import DRAFTS, last_of_each_kind

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from gemkiln.chat.prompt.template import compile_template
+from gemkiln.media.image_grid import size_image
 from gemkiln.options import IMAGE_BUDGETS
-from gemkiln.prompt.image_grid import size_image
-from gemkiln.prompt.template import compile_template
 from gemkiln_export.generated.tokenizer import MARKER_IDS, TEMPLATE
 from gemkiln_export.starter import babble
 from gemkiln_export.starter.jobs import Exchange, Message, draw_exchange, tool

@@ -10,8 +10,8 @@ import numpy as np
 from ml_dtypes import bfloat16
 from onnx import helper
 
+from gemkiln.backends.sessions import library_path, onnxruntime
 from gemkiln.bundle.contract import DOMAIN, IR_VERSION, PAGE_TOKENS
-from gemkiln.runtime.sessions import library_path, onnxruntime
 from tests.support.null_cuda import counts
 
 

@@ -13,14 +13,14 @@ from unittest import mock
 from PIL import Image
 
 from gemkiln import Appliance, Reply
+from gemkiln.backends import sessions
+from gemkiln.backends.cuda import selftest
+from gemkiln.backends.cuda.engine import CudaEngine
 from gemkiln.bundle.folder import Bundle
-from gemkiln.runtime import sessions
-from gemkiln.runtime.cuda import selftest
-from gemkiln.runtime.cuda.engine import CudaEngine
-from gemkiln.runtime.cuda.plan import CudaPlan
-from gemkiln.runtime.memory import MemoryPlan
-from gemkiln.runtime.runner import Runner
-from gemkiln.runtime.segments import Outcome, Segment
+from gemkiln.runner.runner import Runner
+from gemkiln.runner.segments import Outcome, Segment
+from gemkiln.scheduler.memory.cuda_plan import CudaPlan
+from gemkiln.scheduler.memory.plan import MemoryPlan
 from tests.support import null_cuda
 
 

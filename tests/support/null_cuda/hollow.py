@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from unittest import mock
 
-from gemkiln.bundle.integrity import ALWAYS_HASHED_BYTES
 from gemkiln.bundle.manifest import Checksum, Precision
 from gemkiln.bundle.model import Assistant, Model
-from gemkiln_export import disk, drafter, export, plan
+from gemkiln.store.integrity import ALWAYS_HASHED_BYTES
+from gemkiln_export import disk, export, plan
+from gemkiln_export.drafters import adding as drafter
 from gemkiln_export.generated.checkpoint import generated_checkpoint, generated_drafter
 from gemkiln_export.weights.file import Region
 

@@ -1,0 +1,118 @@
+"""The one model that a server has loaded, which the page may swap for another."""
+
+import gc
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from gemkiln.api.appliance import Appliance
+from gemkiln.backends.machine import Memory, measure_memory
+from gemkiln.bundle.folder import open_bundle
+from gemkiln.errors import GemkilnError
+from gemkiln.events import Load
+from gemkiln.store.catalogue import list_models
+from gemkiln.store.names import STARTER, find_model, remember, remove_model
+
+Companion = Callable[[Appliance], AbstractContextManager[object]]
+
+
+class NoModelError(GemkilnError):
+    """The server is between two models."""
+
+
+class Host:
+    """It owns the appliance. `device` and `settings` are for those that it opens later."""
+
+    def __init__(self, appliance: Appliance, device: str = "auto", **settings: Any) -> None:
+        self._appliance: Appliance | None = appliance
+        self._device, self._settings = device, settings
+        self._absence = ""
+        self._companions: list[Companion] = []
+        self._accompanied = ExitStack()
+        self._switching = threading.Lock()
+        self._closed = False
+
+    @property
+    def appliance(self) -> Appliance:
+        if (appliance := self._appliance) is None:
+            raise NoModelError(self._absence)
+        return appliance
+
+    @property
+    def load(self) -> Load:
+        return appliance.load if (appliance := self._appliance) else Load(running=0, waiting=0)
+
+    @property
+    def slots(self) -> int:
+        return appliance.slots if (appliance := self._appliance) else 0
+
+    def accompany(self, companion: Companion) -> None:
+        """Enters `companion` for as long as each model is loaded."""
+        self._companions.append(companion)
+        self._accompanied.enter_context(companion(self.appliance))
+
+    def memory(self) -> Memory:
+        return measure_memory()
+
+    def models(self) -> list[dict[str, Any]]:
+        return [entry | {"loaded": self._has_loaded(entry["name"])} for entry in list_models()]
+
+    def remove(self, name: str) -> None:
+        if self._has_loaded(name):
+            raise GemkilnError(f"{name} is loaded. Switch to another model first.")
+        remove_model(name)
+
+    def switch(self, name: str) -> None:
+        """Two models do not fit, so the old one goes first, and comes back if the new one fails."""
+        if name not in [entry["name"] for entry in list_models()]:
+            raise GemkilnError(f"There is no model {name!r:.80}. Choose one from the list.")
+        if not self._switching.acquire(blocking=False):
+            raise GemkilnError("Another model is being loaded. Wait for it.")
+        try:
+            open_bundle(name)  # a damaged one must not cost the one that works
+            earlier = self._appliance and self._appliance._bundle.folder
+            self._unload(f"{name} is being loaded. Try again in a moment.")
+            try:
+                self._load(name)
+            except GemkilnError:
+                self._absence = "No model is loaded. Choose one in the page's Models tab."
+                if earlier:
+                    with suppress(GemkilnError):
+                        self._load(earlier)
+                raise
+            remember(STARTER if name == STARTER else find_model(name))
+        finally:
+            self._switching.release()
+
+    def close(self) -> None:
+        self._closed = True
+        self._accompanied.close()
+        if appliance := self._appliance:
+            appliance.close()
+
+    def _has_loaded(self, name: str) -> bool:
+        appliance = self._appliance
+        if appliance is None or name == STARTER:
+            return bool(appliance and appliance.name == STARTER)
+        with suppress(GemkilnError, OSError):
+            return find_model(name).samefile(appliance._bundle.folder)
+        return False
+
+    def _unload(self, absence: str) -> None:
+        appliance, self._absence, self._appliance = self._appliance, absence, None
+        self._accompanied.close()
+        if appliance:
+            appliance.close()
+        gc.collect()  # the next plan is made from the memory that is available
+
+    def _load(self, model: str | Path) -> None:
+        settings = dict(self._settings)
+        if context := settings.get("context"):
+            settings["context"] = min(context, open_bundle(model).model.text.max_context)
+        self._appliance = appliance = Appliance(model, self._device, **settings)
+        for companion in self._companions:
+            self._accompanied.enter_context(companion(appliance))
+        if self._closed:
+            self.close()

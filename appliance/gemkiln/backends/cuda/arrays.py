@@ -1,0 +1,153 @@
+"""Arrays in the GPU's memory, with as much of numpy's indexing as the runtime uses."""
+
+import ctypes
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gemkiln.backends.cuda import gpu
+from gemkiln.errors import ClosedError
+
+# From cudaMemcpyKind, and a stream that does not wait for the default one.
+TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
+NON_BLOCKING = 1
+LEAST_BLOCK = 256
+
+
+class DeviceMemory:
+    """All copies and all sessions use its one stream, so each sees the work of the last.
+
+    Allocating waits for the device, so a block that falls out of use is kept for the next array.
+    """
+
+    def __init__(self) -> None:
+        stream = ctypes.c_void_p()
+        gpu.call("cudaStreamCreateWithFlags", ctypes.byref(stream), NON_BLOCKING)
+        self._stream = stream.value
+        self._blocks: list[int] = []
+        self._spare: defaultdict[int, list[int]] = defaultdict(list)
+
+    @property
+    def stream(self) -> int:
+        if self._stream is None:
+            raise ClosedError("This Appliance is closed. Open a new one.")
+        return self._stream
+
+    def empty(
+        self, shape: tuple[int, ...], dtype: DTypeLike, *, lasting: bool = False
+    ) -> "DeviceArray":
+        """Sizes are rounded up to a power of two, except a `lasting` one's."""
+        size = max(LEAST_BLOCK, math.prod(shape) * np.dtype(dtype).itemsize)
+        spare = self._spare[size := size if lasting else 1 << (size - 1).bit_length()]
+        lease = _Lease(spare.pop() if spare else self._allocate(size), spare)
+        return DeviceArray(self, lease, lease.address, shape, np.dtype(dtype))
+
+    def zeros(
+        self, shape: tuple[int, ...], dtype: DTypeLike, *, lasting: bool = False
+    ) -> "DeviceArray":
+        array = self.empty(shape, dtype, lasting=lasting)
+        gpu.call("cudaMemsetAsync", array.address, 0, array.nbytes, self.stream)
+        return array
+
+    def copy(self, target: int, source: int, size: int, direction: int) -> None:
+        """It waits for an upload too, which could otherwise read its source once that is freed."""
+        if size:
+            gpu.call("cudaMemcpyAsync", target, source, size, direction, self.stream)
+        if direction != ON_DEVICE:
+            gpu.call("cudaStreamSynchronize", self.stream)
+
+    def close(self) -> None:
+        stream, self._stream = self.stream, None
+        while self._blocks:
+            gpu.call("cudaFree", self._blocks.pop())
+        gpu.call("cudaStreamDestroy", stream)
+
+    def _allocate(self, size: int) -> int:
+        address = ctypes.c_void_p()
+        gpu.call("cudaMalloc", ctypes.byref(address), size)
+        self._blocks.append(address.value or 0)
+        return self._blocks[-1]
+
+
+class _Lease:
+    """Shared by an array and its views."""
+
+    def __init__(self, address: int, spare: list[int]) -> None:
+        self.address, self._spare = address, spare
+
+    def __del__(self) -> None:
+        self._spare.append(self.address)
+
+
+class DeviceArray:
+    """It is indexed by rows alone. `np.asarray` copies it to the host."""
+
+    def __init__(
+        self,
+        memory: DeviceMemory,
+        lease: _Lease,
+        address: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+    ) -> None:
+        self._memory, self._lease = memory, lease
+        self.address, self.shape, self.dtype = address, shape, dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: int | slice | NDArray[np.intp]) -> "DeviceArray":
+        """A view, or for an array of rows a copy."""
+        if isinstance(rows, np.ndarray):
+            picked = self._memory.empty((len(rows), *self.shape[1:]), self.dtype)
+            for listed, own in _runs(rows):
+                picked[listed] = self[own]
+            return picked
+        chosen, row_shape = range(len(self))[rows], self.shape[1:]
+        if isinstance(chosen, range) and chosen.step != 1:
+            raise IndexError("A view's rows must be adjacent.")
+        first, count = (chosen, ()) if isinstance(chosen, int) else (chosen.start, (len(chosen),))
+        address = self.address + first * math.prod(row_shape) * self.dtype.itemsize
+        return DeviceArray(self._memory, self._lease, address, (*count, *row_shape), self.dtype)
+
+    def __setitem__(
+        self, rows: int | slice | NDArray[np.intp], values: "DeviceArray | NDArray[Any]"
+    ) -> None:
+        if isinstance(rows, np.ndarray):
+            for listed, own in _runs(rows):
+                self[own] = values[listed]
+            return
+        target = self[rows]
+        if isinstance(values, DeviceArray):
+            source, direction = values.address, ON_DEVICE
+        else:
+            values = np.ascontiguousarray(values, self.dtype)
+            source, direction = values.ctypes.data, TO_DEVICE
+        if (values.shape, values.dtype) != (target.shape, target.dtype):
+            raise ValueError(f"{values.dtype}{values.shape} is not {self.dtype}{target.shape}.")
+        self._memory.copy(target.address, source, target.nbytes, direction)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: object = None) -> NDArray[Any]:
+        array = np.empty(self.shape, self.dtype)
+        self._memory.copy(array.ctypes.data, self.address, self.nbytes, TO_HOST)
+        return array.astype(dtype or self.dtype, copy=False)
+
+    def copy(self) -> "DeviceArray":
+        twin = self._memory.empty(self.shape, self.dtype)
+        twin[:] = self
+        return twin
+
+
+def _runs(rows: NDArray[np.intp]) -> Iterator[tuple[slice, slice]]:
+    """Each run of consecutive rows: where it is in the list, and the rows themselves."""
+    starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist()
+    for start, end in zip(starts, [*starts[1:], len(rows)], strict=False):
+        yield slice(start, end), slice(int(rows[start]), int(rows[start]) + end - start)

@@ -1,0 +1,1 @@
+"""The KV cache: its pages, remembered prefixes, and its buffers on the device."""

@@ -1,0 +1,1 @@
+"""Guided decoding: the grammar of a reply, and the token masks that enforce it."""

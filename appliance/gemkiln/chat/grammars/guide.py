@@ -1,0 +1,117 @@
+"""Follows one reply through its grammar."""
+
+import re
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from gemkiln.bundle.contract import mask_words
+from gemkiln.bundle.model import Model
+from gemkiln.bundle.vocabulary import Vocabulary
+from gemkiln.errors import RequestError
+
+# A verbose error would quote the reply.
+LIMITS = LLParserLimits(verbose_errors=False)
+COMPILER_STACK = 256 << 20
+# Around the stack size, which is the whole process's.
+_STARTING = threading.Lock()
+
+
+class Guide:
+    def __init__(self, matcher: LLMatcher, model: Model) -> None:
+        self._matcher = matcher
+        self._end_tokens = model.tokens.end
+        self._words = mask_words(model.text.vocabulary)  # llguidance may add one
+
+    def take(self, tokens: Sequence[int]) -> list[int]:
+        """Moves past the longest valid beginning of `tokens`, and returns it."""
+        said = list(takewhile(lambda token: token not in self._end_tokens, tokens))
+        count = self._matcher.try_consume_tokens(said)
+        _require_sound(self._matcher)
+        ends = count == len(said) and self._matcher.is_accepting()
+        return list(tokens if ends else tokens[:count])
+
+    def masks(self, drafts: Sequence[int]) -> NDArray[np.int32]:
+        """A bit for each token that may come next, and the same after each draft that may."""
+        matcher, masks = self._matcher, [_mask(self._matcher)]
+        for draft in drafts:
+            if draft in self._end_tokens or not masks[-1][draft // 32] >> draft % 32 & 1:
+                break
+            matcher = matcher.deep_copy() if matcher is self._matcher else matcher
+            matcher.consume_token(draft)
+            masks.append(np.frombuffer(matcher.compute_bitmask(), np.int32))
+            if matcher.is_error():  # no fault of the reply's, unless it goes that way
+                masks.pop()
+                break
+        return np.stack(masks)[:, : self._words]
+
+    def restart(self) -> None:
+        self._matcher.reset()
+
+
+class Guides:
+    """Makes guides for one model. Indexing its vocabulary takes seconds, so it waits for a need."""
+
+    def __init__(self, vocabulary: Vocabulary, model: Model) -> None:
+        self._vocabulary = vocabulary
+        self._model = model
+        self._tokenizer: LLTokenizer | None = None
+        self._indexing = threading.Lock()
+
+    def start(self, grammar: str) -> Guide:
+        with self._indexing:
+            if self._tokenizer is None:
+                tokens = TokenizerWrapper(_Tokens(self._vocabulary, self._model))
+                self._tokenizer = LLTokenizer(tokens, eos_token=list(self._model.tokens.end))
+        with _STARTING:
+            # A caller's own stack may be small, and the compiler recurses deeply.
+            usual = threading.stack_size(COMPILER_STACK)
+            try:
+                compiler = ThreadPoolExecutor(1)
+                compiling = compiler.submit(
+                    LLMatcher, self._tokenizer, grammar, log_level=0, limits=LIMITS
+                )
+            finally:
+                threading.stack_size(usual)
+        compiler.shutdown(wait=False)
+        _mask(matcher := compiling.result())
+        return Guide(matcher, self._model)
+
+
+class _Tokens:
+    """The vocabulary as llguidance reads it, with the very bytes that a reply is made of."""
+
+    def __init__(self, vocabulary: Vocabulary, model: Model) -> None:
+        spelled = list(map(vocabulary.token_bytes, range(model.text.vocabulary)))
+        silent = {token for token, text in enumerate(spelled) if not text} | set(model.tokens.end)
+        self.tokens = [b"<%d>" % n if n in silent else text for n, text in enumerate(spelled)]
+        self.special_token_ids = sorted(silent)
+        self.eos_token_id, self.bos_token_id = model.tokens.end[0], None
+        self._vocabulary = vocabulary
+
+    def __call__(self, text: str) -> list[int]:
+        return self._vocabulary.encode_text(text)
+
+
+def _mask(matcher: LLMatcher) -> NDArray[np.int32]:
+    mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
+    _require_sound(matcher)
+    return mask
+
+
+def _require_sound(matcher: LLMatcher) -> None:
+    """A failed matcher allows the end token, which would pass off a broken value as whole."""
+    if not matcher.is_error():
+        return
+    reason = re.split(r"\n(?: *\d+ \||<state>)", matcher.get_error())[0]  # then comes our grammar
+    reason = " ".join(reason.rpartition("JSON schema: ")[2].split())[:200]
+    if reason.startswith("oneOf"):
+        reason = "it has oneOf with parts that may overlap; anyOf can be used"
+    elif reason.startswith("NoExtension"):
+        reason = "no value can fit it"
+    raise RequestError(f"The schema cannot be guaranteed: {reason}. Mend or simplify it.")

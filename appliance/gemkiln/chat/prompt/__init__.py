@@ -1,0 +1,1 @@
+"""From checked messages to token ids, and the canvases of `read` and `fill`."""

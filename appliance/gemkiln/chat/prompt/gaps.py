@@ -1,0 +1,89 @@
+"""A text with gaps, and the canvas in which the model is to complete it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemkiln.bundle.vocabulary import Vocabulary
+from gemkiln.errors import RequestError
+from gemkiln.options import LONGEST_CANVAS
+from gemkiln.schemas.values import valid_text
+
+# In a canvas's given tokens, a position that is to be denoised.
+GAP = -1
+MARKED_GAP = re.compile(r"\[(_+)\]")
+
+# Text, and gaps as their lengths in tokens.
+Parts = Sequence[str | int]
+
+
+@dataclass(frozen=True)
+class GappedCanvas:
+    """`texts` are what lies before, between and after the gaps."""
+
+    texts: list[str]
+    tokens: list[int]
+    gaps: list[slice]
+
+    def request(self) -> str:
+        return f"Write this text again, with each ___ filled in.\n\n{'___'.join(self.texts)}"
+
+    def completed(self, written: Sequence[str]) -> tuple[str, list[str]]:
+        """The whole text, and each gap's part of it. A space that was given is not doubled."""
+        gaps = [
+            gap.removeprefix(" ") if before.endswith(" ") else gap
+            for before, gap in zip(self.texts, written, strict=False)
+        ]
+        return "".join(text + gap for text, gap in zip(self.texts, [*gaps, ""], strict=True)), gaps
+
+
+def read_gaps(text: str | Parts, vocabulary: Vocabulary) -> GappedCanvas:
+    texts, lengths = separated(text)
+    tokens, gaps = opening(vocabulary), []
+    for before, length in zip(texts, lengths, strict=False):
+        # A word's token holds the space before it, so that space belongs to the gap.
+        tokens += vocabulary.encode_text(before.removesuffix(" "))
+        gaps.append(slice(len(tokens), len(tokens) + length))
+        tokens += [GAP] * min(length, LONGEST_CANVAS)
+    tokens += vocabulary.encode_text(texts[-1])
+    return GappedCanvas(texts, closed(tokens, vocabulary, "The text with its gaps"), gaps)
+
+
+def opening(vocabulary: Vocabulary) -> list[int]:
+    """The empty thought with which the model begins every answer."""
+    start, end = map(vocabulary.markers.get, ("<|channel>", "<channel|>"))
+    return (
+        [] if start is None or end is None else [start, *vocabulary.encode_text("thought\n"), end]
+    )
+
+
+def closed(tokens: list[int], vocabulary: Vocabulary, what: str) -> list[int]:
+    end = vocabulary.markers.get("<turn|>")
+    whole = tokens if end is None else [*tokens, end]
+    if len(whole) > LONGEST_CANVAS:
+        raise RequestError(
+            f"{what} would take {len(whole):,} tokens or more, and one canvas holds "
+            f"{LONGEST_CANVAS:,}. Send it in parts."
+        )
+    return whole
+
+
+def separated(text: object) -> tuple[list[str], list[int]]:
+    if isinstance(text, str):
+        text = [len(part) if n % 2 else part for n, part in enumerate(MARKED_GAP.split(text))]
+    texts, lengths = [""], []
+    listed = isinstance(text, list | tuple)
+    for part in text if isinstance(text, list | tuple) else [text]:
+        if isinstance(part, str):
+            texts[-1] += valid_text(part, "The text")
+        elif listed and type(part) is int and part > 0:
+            lengths.append(part)
+            texts.append("")
+        else:
+            raise RequestError(
+                f"The text to fill holds {part!r:.40}. Give a string, or a list of strings and "
+                "the gaps' lengths in tokens."
+            )
+    if not lengths:
+        raise RequestError("The text has no gap. Mark one of three tokens as [___].")
+    return texts, lengths

@@ -1,0 +1,1 @@
+"""From generated token ids to thinking, text, tool calls and log probabilities."""

@@ -1,0 +1,60 @@
+"""The log probabilities of a reply's text, at temperature 1 and before any mask."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.bundle.vocabulary import Vocabulary
+from gemkiln.events import Logprob
+
+
+def log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max()
+    logs: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum())
+    return logs
+
+
+class Logprobs:
+    """Pairs tokens with the text that they become, which may be later than they come, or never."""
+
+    def __init__(self, vocabulary: Vocabulary, alternatives: int) -> None:
+        self._vocabulary = vocabulary
+        self._spelling = {token: marker for marker, token in vocabulary.markers.items()}
+        self._alternatives = alternatives
+        self._unplaced: list[Logprob] = []
+        # With the place in the text where each begins.
+        self._placed: list[tuple[int, Logprob]] = []
+        self._sent = 0
+
+    @property
+    def sent(self) -> list[Logprob]:
+        return [entry for _, entry in self._placed[: self._sent]]
+
+    def score(self, token: int, logits: NDArray[np.float32]) -> None:
+        logs, count = log_probabilities(logits), self._alternatives
+        best = np.argpartition(-logs, count)[:count].tolist() if count else []
+        top = [self._entry(other, logs) for other in sorted(best, key=lambda t: (-logs[t], t))]
+        self._unplaced.append(self._entry(token, logs, top_logprobs=top))
+
+    def place(self, text: str, start: int) -> None:
+        """`text` was added at `start`. It is made of the last tokens; the rest were no text."""
+        spelled = text.encode()
+        end, placed = len(spelled), []
+        for entry in reversed(self._unplaced):
+            if end > 0 and entry.bytes:
+                end -= len(entry.bytes)
+                placed.append((start + len(spelled[: max(end, 0)].decode(errors="ignore")), entry))
+        self._placed += reversed(placed)
+        self._unplaced = []
+
+    def send(self, final: int) -> tuple[Logprob, ...]:
+        """Those that are new, and begin within the first `final` characters."""
+        new = tuple(entry for start, entry in self._placed[self._sent :] if start < final)
+        self._sent += len(new)
+        return new
+
+    def _entry(self, token: int, logs: NDArray[np.float64], **more: Any) -> Logprob:
+        spelled = self._vocabulary.token_bytes(token)
+        shown = self._spelling.get(token) or spelled.decode(errors="backslashreplace")
+        return Logprob(token=shown, bytes=list(spelled), logprob=float(logs[token]), **more)

@@ -1,0 +1,1 @@
+"""Checks what a request brings: messages, tools, a schema and options."""

@@ -1,0 +1,82 @@
+"""Checks tool definitions, the choice among them, and the calls in a conversation's history."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+from gemkiln.chat.request.functions import describe_function
+from gemkiln.errors import RequestError
+from gemkiln.schemas.values import Json, as_json
+
+TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+CHOICES = ("auto", "none", "required")
+
+
+def read_tools(tools: Sequence[object]) -> list[Json]:
+    definitions = [_read_tool(tool, f"Tool {number}") for number, tool in enumerate(tools, 1)]
+    names = [definition["function"]["name"] for definition in definitions]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise RequestError(f"Two tools are called '{twice[0]}'. Give each its own name.")
+    return definitions
+
+
+def read_choice(choice: object, tools: Sequence[Json]) -> str | Json:
+    """One of CHOICES, or a named tool in OpenAI's form."""
+    if choice in CHOICES and (tools or choice != "required"):
+        return str(choice)
+    match choice:
+        case {"type": "function", "function": {"name": name}}:
+            pass
+        case _:
+            name = getattr(choice, "__name__", choice)
+    names = [tool["function"]["name"] for tool in tools]
+    if name not in names:
+        remedy = f"Use {', '.join([*CHOICES, *names[:20]])}." if tools else "Give tools too."
+        raise RequestError(f"tool_choice={name!r:.60} cannot be used. {remedy}")
+    return {"type": "function", "function": {"name": name}}
+
+
+def read_calls(calls: object, where: str) -> list[Json]:
+    """With `arguments` as a mapping, which is how templates want them."""
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"{where} needs 'tool_calls' that are a list.")
+    return [_read_call(call, where) for call in calls]
+
+
+def _read_tool(tool: object, where: str) -> Json:
+    match describe_function(tool, where) if callable(tool) else tool:
+        case {"type": "function", "function": {"name": str(name)} as function} if (
+            TOOL_NAME.fullmatch(name)
+            and isinstance(function.get("description") or "", str)
+            and isinstance(function.get("parameters") or {}, Mapping)
+        ):
+            given = {field: value for field, value in function.items() if value is not None}
+            return {"type": "function", "function": as_json(given, where)}
+    raise RequestError(
+        f"{where} cannot be read. Use {{'type': 'function', 'function': {{'name': ..., "
+        "'description': ..., 'parameters': a JSON Schema}}, named in letters, digits, _ and -."
+    )
+
+
+def _read_call(call: object, where: str) -> Json:
+    match call:
+        case {"function": {"name": str(name)} as function} if TOOL_NAME.fullmatch(name):
+            call_id = cast(Json, call).get("id") or ""
+            arguments = function.get("arguments") or {}
+            if isinstance(arguments, str):
+                try:
+                    arguments = json.loads(arguments)
+                except (ValueError, RecursionError):
+                    arguments = None
+            if isinstance(arguments, Mapping):
+                function = {"name": name, "arguments": as_json(arguments, where)}
+                return {"id": str(call_id), "type": "function", "function": function}
+            raise RequestError(
+                f"{where} calls {name} with arguments that are no JSON object. Mend them."
+            )
+    raise RequestError(
+        f"{where} has a tool call that cannot be read. Use {{'id': ..., 'function': "
+        "{'name': ..., 'arguments': ...}}, as in Reply.tool_calls."
+    )

@@ -1,0 +1,45 @@
+"""Left-to-right decoding of one reply: how its tokens are drawn, and how many are drafted."""
+
+from typing import Any
+
+from gemkiln.cache.pages import PageTable
+from gemkiln.chat.grammars.guide import Guide
+from gemkiln.events import DraftStats
+from gemkiln.options import Options
+from gemkiln.runner.segments import Drawing, Drawn, Round
+
+# Gemma 4's own settings.
+DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
+MOST_CHOSEN_DRAFTS = 8
+
+
+class Rounds:
+    def __init__(self, options: Options, guide: Guide | None, *, has_drafter: bool) -> None:
+        self._masks = guide.masks if guide else None
+        chosen = options.model_dump(include=set(DEFAULTS), exclude_none=True)
+        self._drawing = Drawing(options.seed, **DEFAULTS | chosen)
+        self._adaptive = options.draft_tokens is None
+        self._most = MOST_CHOSEN_DRAFTS * has_drafter if self._adaptive else options.draft_tokens
+        self._rounds = self._with_drafts = self._drafted = self._accepted = 0
+
+    @property
+    def stats(self) -> DraftStats:
+        return DraftStats(
+            rounds=self._rounds,
+            rounds_with_drafts=self._with_drafts,
+            drafted=self._drafted,
+            accepted=self._accepted,
+        )
+
+    def next_round(self, table: PageTable, start: int, token: int, room: int) -> Round:
+        """`room` is how many tokens the reply may still take."""
+        most = min(self._most or 0, room - 1)
+        table.prepare(start, start + 1 + most)
+        return Round(table, start, token, self._drawing, most, self._adaptive, self._masks)
+
+    def count(self, drawn: Drawn, taken: int) -> None:
+        """`taken` of its tokens are in the reply. Drafts beyond the reply's end gained nothing."""
+        self._rounds += 1
+        self._with_drafts += drawn.drafted > 0
+        self._drafted += drawn.drafted
+        self._accepted += taken - 1

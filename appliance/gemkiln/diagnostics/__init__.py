@@ -1,0 +1,1 @@
+"""What `bench`, `doctor` and `verify` measure and record."""

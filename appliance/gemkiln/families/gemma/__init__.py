@@ -1,0 +1,1 @@
+"""The chat format of DiffusionGemma and Gemma 4."""

@@ -1,1 +1,0 @@
-"""From generated token ids to thinking and text."""

@@ -1,0 +1,23 @@
+"""All that the runtime knows of a drafter. Its geometry, graphs and any cache are its own."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from gemkiln.backends.engine import Tensor
+from gemkiln.cache.pages import PageTable
+from gemkiln.runner.segments import Round
+
+
+class Drafter(Protocol):
+    """A page table stands for its sequence. Whatever is kept under one must hold it weakly."""
+
+    def observe(self, sequence: PageTable, start: int, states: Tensor) -> None:
+        """Takes the target's final states from `start` on, for tokens that are there to stay.
+
+        Those of a cached prefix never come, and a run of positions may come again.
+        """
+
+    def propose(self, rounds: Sequence[tuple[Round, int]]) -> list[list[int]]:
+        """For each round, up to so many guesses at the tokens after its own."""
+
+    def close(self) -> None: ...

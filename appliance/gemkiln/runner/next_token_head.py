@@ -1,0 +1,79 @@
+"""From final states to the tokens that follow them, in left-to-right decoding."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.backends.engine import Engine, Graph, Tensor, Tensors, host_rows
+from gemkiln.backends.sessions import small_graph
+from gemkiln.bundle import contract
+from gemkiln.bundle.folder import Bundle
+from gemkiln.bundle.manifest import NEXT_TOKEN_FILE
+from gemkiln.runner import noise
+from gemkiln.runner.segments import Drawing
+
+# Denoising counts its steps from 1, which leaves this noise to left-to-right draws.
+NOISE_STEP = 0
+GREEDY = Drawing(seed=0, temperature=0, top_k=0, top_p=1)
+ROWS_AT_ONCE = 16
+
+# A way of drawing, and the positions of the tokens to be drawn that way.
+Draws = Sequence[tuple[Drawing, range]]
+
+
+def draw_feeds(draws: Draws, vocabulary: int) -> dict[str, NDArray[Any]]:
+    """A drafter that draws with these shares the target's noise."""
+    counts = [len(positions) for _, positions in draws]
+    counters = [noise.counters(how.seed, "draw", NOISE_STEP, at) for how, at in draws]
+    return {
+        "temperature": np.repeat([how.temperature for how, _ in draws], counts).astype(np.float32),
+        "top_k": np.repeat([how.top_k for how, _ in draws], counts).astype(np.int32),
+        "top_p": np.repeat([how.top_p for how, _ in draws], counts).astype(np.float32),
+        "counters": np.concatenate(counters),
+        "allowed": np.empty((0, contract.mask_words(vocabulary)), np.int32),
+    }
+
+
+class NextTokenHead:
+    """It is given the table as it was at load, since the bundle's files may have changed by now."""
+
+    def __init__(self, bundle: Bundle, engine: Engine, shared: Tensors) -> None:
+        self._text, self._engine, self._shared = bundle.model.text, engine, shared
+        self._signature = contract.next_token(self._text, bundle.embedding_element, engine.target)
+        self._graph: Graph | None = None
+        if NEXT_TOKEN_FILE in bundle.manifest.files:
+            self._graph = engine.open(bundle.folder / NEXT_TOKEN_FILE, self._signature, shared)
+
+    def draw(
+        self, states: Sequence[Tensor], draws: Draws, allowed: NDArray[np.int32] | None = None
+    ) -> tuple[list[int], Tensor]:
+        """The token after each row of the states, and the soft-capped logits it was drawn from."""
+        feeds = {"hidden": self._engine.joined(states), **draw_feeds(draws, self._text.vocabulary)}
+        if allowed is not None:
+            feeds["allowed"] = allowed
+        self._graph = self._graph or self._made_graph()
+        drawn, logits = self._graph.run(feeds)
+        return np.asarray(drawn).tolist(), logits
+
+    def logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
+        """Of each state in turn. They are computed a few rows at a time, as they are asked for."""
+        for first in range(0, len(hidden), ROWS_AT_ONCE):
+            rows = hidden[first : first + ROWS_AT_ONCE]
+            yield from host_rows(self.draw([rows], [(GREEDY, range(len(rows)))])[1])
+
+    def close(self) -> None:
+        del self._shared
+
+    def _made_graph(self) -> Graph:
+        """The CPU's is not exported, so that a bundle of any format version has this mode."""
+        from onnx.helper import make_node  # slow, and a server may only ever denoise
+
+        domain, cap = contract.DOMAIN, float(self._text.soft_cap)
+        settings = [port.name for port in contract.draw_ports(self._text.vocabulary)]
+        nodes = [
+            make_node("Logits", ["hidden", "table"], ["logits"], domain=domain, soft_cap=cap),
+            make_node("Draw", ["logits", *settings], ["drawn"], domain=domain),
+        ]
+        return self._engine.open(small_graph(nodes, self._signature), self._signature, self._shared)

@@ -1,0 +1,148 @@
+"""Executes segments on the bundle's graphs, and owns the cache's memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.backends.cpu.engine import CpuEngine
+from gemkiln.backends.cuda.engine import CudaEngine
+from gemkiln.backends.engine import Engine, Tensor
+from gemkiln.bundle import contract
+from gemkiln.bundle.folder import Bundle
+from gemkiln.bundle.manifest import BACKBONE_FILE, VISION_FILE
+from gemkiln.bundle.model import LayerKind
+from gemkiln.cache.buffers import Cache
+from gemkiln.media.image_grid import Picture
+from gemkiln.options import MOST_DRAFTS
+from gemkiln.runner.canvas_head import Head, mapped_table
+from gemkiln.runner.drafters import open_drafter
+from gemkiln.runner.next_token_head import NextTokenHead
+from gemkiln.runner.picture_cache import PictureCache
+from gemkiln.runner.rows import first_rows, pack_rows
+from gemkiln.runner.segments import (
+    CanvasPass,
+    Chunk,
+    Labels,
+    Outcome,
+    Round,
+    Rows,
+    Sampling,
+    Segment,
+    States,
+)
+from gemkiln.runner.speculation import Speculation
+from gemkiln.scheduler.memory.cuda_plan import CudaPlan
+from gemkiln.scheduler.memory.plan import MemoryPlan
+
+
+class Runner:
+    def __init__(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> None:
+        self._model = bundle.model
+        self._engine = engine = _engine_for(plan, threads)
+        self._pictures = PictureCache(engine)
+        try:
+            self._load(bundle, plan)
+        except BaseException:
+            engine.close()
+            raise
+
+    def _load(self, bundle: Bundle, plan: MemoryPlan) -> None:
+        engine, model, element = self._engine, bundle.model, plan.cache_element
+        self._cache = Cache(plan, engine)
+        shared = {**self._cache.buffers, "table": engine.kept(mapped_table(bundle))}
+        self._backbone = engine.open(
+            bundle.folder / BACKBONE_FILE,
+            contract.backbone(model.text, element, engine.target),
+            shared,
+            retyped=element != contract.cache_element(bundle.manifest.precision, engine.target),
+        )
+        self._head = Head(bundle, engine, shared, plan.sampled_rows)
+        self._vision = engine.open(
+            bundle.folder / VISION_FILE, contract.vision(model, engine.target)
+        )
+        self.next_token = NextTokenHead(bundle, engine, shared)
+        self.speculation = Speculation(
+            self.next_token, open_drafter(bundle, engine, shared, element)
+        )
+        engine.warm_up()
+
+    def run(self, segments: Sequence[Segment]) -> list[Outcome]:
+        """Runs all segments as one batch, and returns the outcome of each."""
+        batch = self.speculation.draft(segments)
+        hidden = self.run_backbone(batch).hidden
+        firsts = first_rows(batch)
+        spans = list(map(slice, firsts, [*firsts[1:], None]))
+        states = [hidden[span] for span in spans]
+        # A canvas's faults show in its samples.
+        encodes = any(isinstance(rows, Chunk) for rows in batch)
+        finite = np.split(self._engine.finite(hidden), firsts[1:]) if encodes else []
+        outcomes: dict[int, Outcome] = {}
+        sampled: dict[int, tuple[NDArray[Any], Sampling]] = {}
+        for index, (segment, own) in enumerate(zip(segments, states, strict=True)):
+            if isinstance(segment, Chunk):
+                outcomes[index] = bool(finite[index].all())
+            elif isinstance(segment, Round):
+                continue
+            elif isinstance(segment.wanted, Labels):
+                outcomes[index] = self._head.label_logits(own[segment.chosen], segment.wanted)
+            else:
+                sampled[index] = firsts[index] + segment.chosen, segment.wanted
+        for index, samples in zip(
+            sampled, self._head.sample(hidden, [*sampled.values()]), strict=True
+        ):
+            outcomes[index] = replace(samples, logits=self.next_token.logits(states[index]))
+        outcomes.update(self.speculation.check(segments, batch, states, finite))
+        return [outcomes[index] for index in range(len(segments))]
+
+    def run_backbone(self, segments: Sequence[Rows]) -> States:
+        feeds = {**pack_rows(segments, self._model.text), "vectors": self._vectors(segments)}
+        # Canvases alone, or rounds alone.
+        recurring = all(isinstance(s, CanvasPass) for s in segments) or all(
+            isinstance(s, Chunk) and len(s.ids) <= 1 + MOST_DRAFTS for s in segments
+        )
+        return States(*self._backbone.run(feeds, recurring=recurring))
+
+    def run_vision(self, picture: Picture) -> Tensor:
+        pixels, positions = picture.patches(self._model.vision)
+        feeds = {"pixels": pixels, "patch_positions": positions}
+        return self._vision.run(feeds, tokens=picture.grid.tokens)[0]
+
+    def copy_page(self, kind: LayerKind, source: int, target: int) -> None:
+        self._cache.copy_page(kind, source, target)
+
+    def interrupt(self) -> None:
+        """From any thread: runs fail at their next operator, until `resume`."""
+        self._engine.run_options.terminate = True
+
+    def resume(self) -> None:
+        self._engine.run_options.terminate = False
+
+    def close(self) -> None:
+        """Frees the model now, even if an error's traceback still refers to this runner."""
+        self._head.close()
+        self.next_token.close()
+        self.speculation.close()
+        self._engine.close()
+        del self._pictures, self._cache
+
+    def _vectors(self, segments: Sequence[Rows]) -> Tensor:
+        shape = (sum(len(s.ids) for s in segments), self._model.text.width)
+        vectors = self._engine.zeros(shape, contract.activations(self._engine.target))
+        for segment, first in zip(segments, first_rows(segments), strict=True):
+            own = vectors[first : first + len(segment.ids)]
+            if not isinstance(segment, CanvasPass):
+                for span in segment.images:
+                    rows = slice(span.start - segment.start, span.end - segment.start)
+                    own[rows] = self._pictures.soft_tokens(span.picture, self.run_vision)
+            elif segment.soft_embedding is not None:
+                own[segment.chosen] = segment.soft_embedding
+        return vectors
+
+
+def _engine_for(plan: MemoryPlan, threads: int) -> Engine:
+    if isinstance(plan, CudaPlan):
+        return CudaEngine(plan.kernels, plan.replayed, plan.warm_ups)
+    return CpuEngine(threads)

@@ -1,0 +1,115 @@
+"""Work for the runner: consecutive rows of one sequence."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.backends.engine import Tensor
+from gemkiln.cache.pages import PageTable
+from gemkiln.chat.prompt.prompt import ImageSpan
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Tokens that are encoded into the cache: part of a prompt, a finished canvas, or a round."""
+
+    table: PageTable
+    start: int
+    ids: NDArray[np.int32]
+    images: tuple[ImageSpan, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    draw_temperature: float
+    top_k: int
+    top_p: float
+    counters: NDArray[np.uint64]
+    wants_soft_embedding: bool
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Asks for these tokens' logits, and nothing else of the head."""
+
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class CanvasPass:
+    """One denoising pass, which reads the cache and writes nothing.
+
+    The head runs on the `chosen` rows, and the soft embedding is theirs.
+    """
+
+    table: PageTable
+    start: int
+    ids: NDArray[np.int32]
+    soft_embedding: Tensor | None
+    chosen: NDArray[np.intp]
+    wanted: Sampling | Labels
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How a left-to-right reply draws its tokens. The noise depends on seed and position alone."""
+
+    seed: int
+    temperature: float
+    top_k: int
+    top_p: float
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """Encodes the newest token at `start` with drafts after it, and draws what follows each.
+
+    An `adaptive` round has as many drafts as pay, up to `most_drafts`.
+    """
+
+    table: PageTable
+    start: int
+    token: int
+    drawing: Drawing
+    most_drafts: int
+    adaptive: bool
+    # Given the drafts, the tokens allowed next and after each draft that is allowed, as bits.
+    masks: Callable[[Sequence[int]], NDArray[np.int32]] | None = None
+
+
+@dataclass(frozen=True)
+class States:
+    """The backbone's final states, and the experts chosen as [layer, row, choice]."""
+
+    hidden: Tensor
+    routes: Tensor
+
+
+@dataclass(frozen=True)
+class Samples:
+    argmax: NDArray[np.int32]
+    drawn: NDArray[np.int32]
+    entropy: NDArray[np.float32]
+    soft_embedding: Tensor
+    # Row by row, and not computed unless they are read.
+    logits: Iterable[NDArray[np.float32]] = ()
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """`tokens` are the accepted drafts, and last the target's own."""
+
+    tokens: list[int]
+    drafted: int
+    finite: bool = True
+    logits: Iterable[NDArray[np.float32]] = ()
+
+
+# What the backbone takes: a Round goes in as a Chunk, once it has its drafts.
+Rows = Chunk | CanvasPass
+Segment = Rows | Round
+# For Sampling, for Labels, for a Round, and whether a Chunk's states were all finite.
+Outcome = Samples | NDArray[np.float64] | Drawn | bool

@@ -1,0 +1,123 @@
+"""A batch's rounds: their drafts before the backbone runs, and the verdict on them after.
+
+The target draws each token from noise keyed by its position, and a draft is accepted only if it is
+that very token. So drafts change how soon a reply comes, and never the reply. A rejected draft's
+keys stay in the cache, unseen, until the next round writes over them.
+"""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemkiln.backends.engine import Tensor, host_rows
+from gemkiln.runner.draft_planner import Planner
+from gemkiln.runner.drafters.drafter import Drafter
+from gemkiln.runner.next_token_head import NextTokenHead
+from gemkiln.runner.segments import Chunk, Drawn, Round, Rows, Segment
+
+Flags = NDArray[np.bool_]
+
+
+class Speculation:
+    def __init__(self, head: NextTokenHead, drafter: Drafter | None) -> None:
+        self.drafter = drafter
+        self.planner = Planner()
+        self._head = head
+        self._started = 0.0
+        self._drafted: dict[Round, int] = {}
+        self._masks: dict[Round, NDArray[np.int32]] = {}
+
+    def draft(self, segments: Sequence[Segment]) -> list[Rows]:
+        """The batch, with each round as the chunk that holds its token and its drafts."""
+        self._started = time.perf_counter()
+        rounds = [segment for segment in segments if isinstance(segment, Round)]
+        other_rows = sum(len(s.ids) for s in segments if not isinstance(s, Round))
+
+        def count(round_: Round) -> int:
+            if not round_.adaptive:
+                return round_.most_drafts
+            return self.planner.choose(round_.table, round_.most_drafts, len(rounds), other_rows)
+
+        drafts: dict[Round, list[int]] = {}
+        if self.drafter and rounds:
+            proposed = self.drafter.propose([(round_, count(round_)) for round_ in rounds])
+            drafts = dict(zip(rounds, proposed, strict=True))
+        drafts = {round_: drafts.get(round_, []) for round_ in rounds}
+        self._drafted = {round_: len(own) for round_, own in drafts.items()}
+        self._masks = {r: r.masks(drafts[r]) for r in rounds if r.masks}
+        for round_, masks in self._masks.items():
+            del drafts[round_][len(masks) - 1 :]  # forbidden, so not worth a row
+        return [
+            Chunk(s.table, s.start, np.array([s.token, *drafts[s]], np.int32))
+            if isinstance(s, Round)
+            else s
+            for s in segments
+        ]
+
+    def check(
+        self,
+        segments: Sequence[Segment],
+        batch: Sequence[Rows],
+        states: Sequence[Tensor],
+        finite: Sequence[Flags],
+    ) -> dict[int, Drawn]:
+        """Each round's outcome by its index, given each segment's states and which are finite."""
+        rounds = {index: s for index, s in enumerate(segments) if isinstance(s, Round)}
+        outcomes = self._verdicts(rounds, batch, states, finite) if rounds else {}
+        if not self.drafter:
+            return outcomes
+        for index, rows in enumerate(batch):
+            if isinstance(rows, Chunk):
+                kept = len(outcomes[index].tokens if index in outcomes else rows.ids)
+                self.drafter.observe(rows.table, rows.start, states[index][:kept])
+        for index, drawn in outcomes.items():
+            self.planner.note_round(batch[index].table, drawn.drafted, len(drawn.tokens) - 1)
+        if len(rounds) == len(segments):
+            seconds = time.perf_counter() - self._started
+            self.planner.note_batch([drawn.drafted for drawn in outcomes.values()], seconds)
+        return outcomes
+
+    def close(self) -> None:
+        if self.drafter:
+            self.drafter.close()
+
+    def _verdicts(
+        self,
+        rounds: dict[int, Round],
+        batch: Sequence[Rows],
+        states: Sequence[Tensor],
+        finite: Sequence[Flags],
+    ) -> dict[int, Drawn]:
+        draws = [
+            (round_.drawing, range(round_.start + 1, round_.start + 1 + len(states[index])))
+            for index, round_ in rounds.items()
+        ]
+        hidden = [states[index] for index in rounds]
+        drawn, logits = self._head.draw(hidden, draws, self._allowed(rounds, states))
+        outcomes, first = {}, 0
+        for index, round_ in rounds.items():
+            _, *drafts = batch[index].ids.tolist()
+            wrong = (n for n, draft in enumerate(drafts) if draft != drawn[first + n])
+            count = 1 + next(wrong, len(drafts))
+            kept, sound = slice(first, first + count), bool(finite[index][:count].all())
+            outcomes[index] = Drawn(
+                drawn[kept], self._drafted[round_], sound, host_rows(logits[kept])
+            )
+            first += len(drafts) + 1
+        self._drafted, self._masks = {}, {}  # or they would keep finished requests alive
+        return outcomes
+
+    def _allowed(
+        self, rounds: dict[int, Round], states: Sequence[Tensor]
+    ) -> NDArray[np.int32] | None:
+        if not self._masks:
+            return None
+        words = next(iter(self._masks.values())).shape[1]
+        return np.concatenate(
+            [
+                self._masks.get(round_, np.full((len(states[index]), words), -1, np.int32))
+                for index, round_ in rounds.items()
+            ]
+        )

@@ -1,1 +1,0 @@
-"""Schedules denoising and decoding, and runs them on ONNX Runtime."""

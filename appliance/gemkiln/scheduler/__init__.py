@@ -1,0 +1,1 @@
+"""Continuous batching: which requests are admitted, and which rows run next."""

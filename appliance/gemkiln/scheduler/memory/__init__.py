@@ -1,0 +1,1 @@
+"""The memory plan, which is made and checked before anything is allocated."""

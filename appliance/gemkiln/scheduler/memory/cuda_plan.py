@@ -1,0 +1,165 @@
+"""What a model will take of a GPU's memory. All of it is allocated at the start."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gemkiln.bundle import manifest as files
+from gemkiln.bundle.contract import EXPERT_BITS, PAGE_TOKENS
+from gemkiln.errors import GemkilnError
+from gemkiln.options import IMAGE_BUDGETS
+from gemkiln.runner.next_token_head import ROWS_AT_ONCE
+from gemkiln.scheduler.memory.plan import (
+    FLOAT_BYTES,
+    REMEMBERED_IMAGE_TOKENS,
+    SESSION_BYTES,
+    TOKEN_BYTES,
+    MemoryPlan,
+)
+
+OPERATORS = ("MaskedAttention", "SharedAttention", "Sample", "Draw")
+# Allowances, which no dry run can measure: for CUDA's context, code and cuBLAS on the device, and
+# for the same libraries on the host.
+DEVICE_ALLOWANCE, HOST_ALLOWANCE = 1_500_000_000, 1_500_000_000
+# Sample's body holds several copies of the logits, so it takes few rows at a time.
+SAMPLED_ROWS, BODY_SAMPLED_ROWS = 1024, 32
+# The most that our attention kernel takes from a graph's arena.
+ATTENTION_SCRATCH = 20_000_000
+BF16_BYTES = 2
+# Stock kernels count a tensor's elements in 32 bits.
+MOST_ELEMENTS = 2**31 - 1
+
+WarmUps = Mapping[str, Sequence[Mapping[str, int]]]
+
+
+@dataclass(frozen=True)
+class CudaPlan(MemoryPlan):
+    """Operators that are not among `kernels` run as their bodies. A `unified` GPU shares the
+    system's memory, so that the host's part counts too.
+    """
+
+    pool: str = "GPU memory"
+    precision: files.Precision = "q4"
+    kernels: tuple[str, ...] = OPERATORS
+    unified: bool = False
+    cuda_graphs: bool = False
+
+    @property
+    def replayed(self) -> tuple[str, ...]:
+        """The graphs with many small kernels."""
+        return (files.BACKBONE_FILE, files.DRAFTER_GRAPH_FILE) if self.cuda_graphs else ()
+
+    @property
+    def sampled_rows(self) -> int:
+        most = SAMPLED_ROWS if "Sample" in self.kernels else BODY_SAMPLED_ROWS
+        return min(max(1, self.canvas_rows), most)
+
+    @property
+    def warm_ups(self) -> WarmUps:
+        """The largest run comes first, so that the others fit in its workspace. The experts choose
+        their tactics for each power of two of rows.
+        """
+        picture, slots = max(IMAGE_BUDGETS), -(-self.context // PAGE_TOKENS)
+        rows = [self.batch_rows, *(1 << n for n in reversed(range(self.batch_rows.bit_length())))]
+        drawn = self._drawn_rows
+        return {
+            files.BACKBONE_FILE: [{"rows": n, "tables": self.slots, "slots": slots} for n in rows],
+            files.HEAD_FILE: [{"rows": self.batch_rows, "chosen": self.sampled_rows}],
+            files.NEXT_TOKEN_FILE: [{"rows": drawn, "masks": drawn}],
+            files.VISION_FILE: [{"patches": self._patches, "tokens": picture}],
+            files.DRAFTER_GRAPH_FILE: [{"rows": self.slots, "slots": slots, "masks": 0}],
+        }
+
+    @property
+    def host(self) -> int:
+        return HOST_ALLOWANCE + SESSION_BYTES + TOKEN_BYTES * self.model.text.vocabulary
+
+    @property
+    def workspace(self) -> int:
+        return self.buffers + DEVICE_ALLOWANCE + self.unified * self.host
+
+    @property
+    def buffers(self) -> int:
+        """Each graph's arena, and the arrays between graphs.
+
+        The factors are fitted to a dry run's allocations; benchmarks/cuda_memory.py checks them.
+        """
+        return self._backbone + self._heads + self._tower + self._between + self._attention_bodies
+
+    @property
+    def _patches(self) -> int:
+        return max(IMAGE_BUDGETS) * self.model.vision.pool_size**2
+
+    @property
+    def _drawn_rows(self) -> int:
+        return max(self.round_rows, ROWS_AT_ONCE)
+
+    @property
+    def _widest_keys(self) -> int:
+        return max(layer.kv_heads * layer.head_size for layer in self.model.text.layers)
+
+    @property
+    def _listed_keys(self) -> int:
+        return self.slots * (self.context + PAGE_TOKENS)
+
+    @property
+    def _backbone(self) -> int:
+        """The experts try their tactics on stand-ins for two gate-and-up stacks."""
+        text = self.model.text
+        stack = 2 * text.experts * text.expert_width * text.width * EXPERT_BITS[self.precision] // 8
+        experts = text.experts_per_token * (5 * text.width + 8 * text.expert_width)
+        heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
+        return 2 * stack + BF16_BYTES * self.batch_rows * (experts + 4 * heads) + ATTENTION_SCRATCH
+
+    @property
+    def _heads(self) -> int:
+        """In bytes for each logit."""
+        sampled = self.sampled_rows * (4 if "Sample" in self.kernels else 38)
+        drawn = (self._drawn_rows + self.slots) * (10 if "Draw" in self.kernels else 27)
+        return (sampled + drawn) * self.model.text.vocabulary
+
+    @property
+    def _tower(self) -> int:
+        vision = self.model.vision
+        per_patch = 4 * BF16_BYTES * (vision.mlp_width + vision.width)
+        per_patch += 2 * FLOAT_BYTES * vision.mlp_width  # the gate, before and after GELU
+        return self._patches * per_patch + ATTENTION_SCRATCH
+
+    @property
+    def _between(self) -> int:
+        """An array takes up to twice its size, and the smaller ones before it as much again."""
+        text = self.model.text
+        pixels = self._patches * 3 * self.model.vision.patch_size**2
+        logits = self._drawn_rows * text.vocabulary
+        rows = 3 * self.batch_rows + REMEMBERED_IMAGE_TOKENS // 2
+        if self.cuda_graphs:  # an input and an output for each number of rows
+            rows += (self.slots * self.canvas_rows + self.round_rows**2) // 2
+        return 4 * (FLOAT_BYTES * (pixels + logits) + BF16_BYTES * rows * text.width)
+
+    @property
+    def _attention_bodies(self) -> int:
+        """Copies of the listed pages, and six of one head's scores: about half are in use at once,
+        and the arena can strand the room of the others.
+        """
+        copies, size = 4 * BF16_BYTES * self._widest_keys, 0
+        if "MaskedAttention" not in self.kernels:
+            size += (self._listed_keys + self.batch_rows) * (copies + 24 * self.batch_rows)
+            size += 13 * self._patches**2
+        if "SharedAttention" not in self.kernels:
+            size += self._listed_keys * copies
+        return size
+
+    def _choices(self, context: int | None, slots: int | None) -> Iterator[MemoryPlan]:
+        plans = [plan for plan in super()._choices(context, slots) if isinstance(plan, CudaPlan)]
+        if not (possible := [plan for plan in plans if plan._bodies_can_index]):
+            raise GemkilnError(
+                f"Attention runs without its kernel here, and cannot then hold "
+                f"{plans[-1].describe_shape()}. Choose a smaller context, or fewer slots."
+            )
+        return iter(possible)
+
+    @property
+    def _bodies_can_index(self) -> bool:
+        if {"MaskedAttention", "SharedAttention"} <= {*self.kernels}:
+            return True
+        per_key = max(self.batch_rows, self._widest_keys)
+        return (self._listed_keys + self.batch_rows) * per_key <= MOST_ELEMENTS

@@ -1,0 +1,1 @@
+"""JSON values and JSON Schemas: checking, resolving and simplifying them."""

@@ -1,0 +1,1 @@
+"""The HTTP server: its gate, limits and errors. `protocols/` has the wire protocols."""

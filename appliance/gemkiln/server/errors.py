@@ -1,0 +1,123 @@
+"""Every failure of a request, in OpenAI's shape and with its status codes."""
+
+import json
+import re
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from gemkiln.api.holder import NoModelError
+from gemkiln.errors import BusyError, ClosedError, ContextError, GemkilnError, RequestError
+
+RETRY_SECONDS = 2
+KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class AsciiJson(JSONResponse):
+    """A message may quote text that has no UTF-8 form."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content, separators=(",", ":")).encode()
+
+
+class Fault(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Fault
+
+
+class Refusal(HTTPException):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        headers = {"Retry-After": str(RETRY_SECONDS)} if status in (429, 503) else {}
+        if status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        super().__init__(status, message, headers)
+        self.code, self.param = code, param
+
+    @property
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = KINDS.get(self.status_code, usual)
+        return {
+            "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> AsciiJson:
+        return AsciiJson(self.body, self.status_code, self.headers)
+
+
+def as_refusal(error: BaseException) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case RequestValidationError():
+            return _invalid(error)
+        case HTTPException():
+            refusal = Refusal(error.status_code, f"{error.detail}. /openapi.json lists the routes.")
+            refusal.headers = error.headers
+            return refusal
+        case ContextError():
+            return Refusal(400, str(error), "context_length_exceeded", "messages")
+        case RequestError():
+            named = re.match(r"(\w+)=", str(error))
+            return Refusal(400, str(error), param=named[1] if named else None)
+        case BusyError():
+            return Refusal(429, str(error), "queue_full")
+        case NoModelError():
+            return Refusal(503, str(error), "model_not_loaded")
+        case ClosedError():
+            return stopping()
+        case GemkilnError():
+            return Refusal(500, str(error))
+    # Its text could quote the prompt.
+    return Refusal(500, f"gemkiln failed with a {type(error).__name__}. Please report this.")
+
+
+def stopping() -> Refusal:
+    return Refusal(
+        503, "The server is stopping, or changing its model. Try again shortly.", "shutting_down"
+    )
+
+
+async def answer_error(_request: Request, error: Exception) -> AsciiJson:
+    return as_refusal(error).response()
+
+
+def _invalid(error: RequestValidationError) -> Refusal:
+    # Of a union's faults, the one that got furthest is about the member that was meant.
+    fault = max(error.errors(), key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
+    param = _place(error.body, fault)
+    if fault["type"] == "extra_forbidden":
+        message = f"gemkiln has no parameter '{param}', and drops none in silence. Leave it out."
+        return Refusal(400, message, "unknown_parameter", param)
+    if not param:
+        return Refusal(400, "The body must be a JSON object. /openapi.json gives its fields.")
+    if fault["type"] == "missing":
+        return Refusal(400, f"{param} is missing. Add it.", "missing_required_parameter", param)
+    advice = fault["msg"].replace("Input should", "It should")
+    return Refusal(400, f"{param} cannot be used. {advice:.300}.", "invalid_value", param)
+
+
+def _place(body: Any, fault: dict[str, Any]) -> str:
+    """Such as messages[0].role, without the names of unions' members that Pydantic puts in."""
+    steps, place = list(fault["loc"][1:]), ""
+    absent = [steps.pop()] if steps and fault["type"] == "missing" else []
+    for step in steps:
+        if isinstance(body, list) and isinstance(step, int):
+            body, place = body[step], f"{place}[{step}]"
+        elif isinstance(body, dict) and step != "type" and step == body.get("type"):
+            body = body | {"type": None}  # a part's tag, which may also be the name of its field
+        elif isinstance(body, dict) and step in body:
+            body, place = body[step], f"{place}.{step:.60}"
+    return ".".join([place, *absent]).lstrip(".")

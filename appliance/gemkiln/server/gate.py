@@ -1,0 +1,97 @@
+"""What every request passes first, the page's too: access, its size, and the server's drain."""
+
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gemkiln.server import limits
+from gemkiln.server.access import Access
+from gemkiln.server.errors import Refusal, stopping
+from gemkiln.server.metrics import Metrics
+
+COUNTED_ROUTES = ("/v1/chat/completions", "/v1/read", "/v1/fill", "/v1/models")
+UPLOAD_ROUTES = ("/page/files", "/gradio_api/upload")
+OWN_CLIENT = "gemkiln.own_client"
+
+
+@dataclass
+class Traffic:
+    """`open` counts API requests whose answer has not been sent whole."""
+
+    open: int = 0
+    draining: bool = False
+
+
+def is_api(path: str) -> bool:
+    return path.startswith("/v1/") or path in ("/v1", "/metrics", "/openapi.json", "/health")
+
+
+def is_own_client(scope: Scope) -> bool:
+    """It could load the model itself, so the limits on size would protect nothing."""
+    return bool(scope.get(OWN_CLIENT))
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, access: Access, traffic: Traffic, metrics: Metrics) -> None:
+        self._app = app
+        self._access = access
+        self._traffic = traffic
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] == "websocket":  # neither the API nor the page has one
+            return await send({"type": "websocket.close"})
+        path = scope["path"]
+
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start" and path.startswith("/v1/"):
+                route = path if path in COUNTED_ROUTES else "other"
+                self._metrics.count_request(route, message["status"])
+            await send(message)
+
+        try:
+            bounded = self._admit(scope, receive)
+        except Refusal as refusal:
+            return await refusal.response()(scope, receive, counting)
+        self._traffic.open += is_api(path)
+        try:
+            return await self._app(scope, bounded, counting)
+        finally:
+            self._traffic.open -= is_api(path)
+
+    def _admit(self, scope: Scope, receive: Receive) -> Receive:
+        headers, path = Headers(scope=scope), scope["path"]
+        host, authorization = headers.get("host", ""), headers.get("authorization", "")
+        self._access.check_host(host)
+        self._access.check_origin(headers.get("origin"), host)
+        if is_api(path) and path != "/health":  # the page asks for the key as a password
+            self._access.check_key(authorization)
+        if self._traffic.draining and (scope["method"] == "POST" or path == "/health"):
+            raise stopping()
+        if self._access.is_own(authorization):
+            scope[OWN_CLIENT] = True
+            return receive
+        limit = limits.MOST_UPLOAD_BYTES if path in UPLOAD_ROUTES else limits.MOST_BODY_BYTES
+        return _bounded(receive, int(headers.get("content-length", 0)), limit)
+
+
+def _bounded(receive: Receive, declared: int, limit: int) -> Receive:
+    """A body in chunks declares no size, so it is also counted as it comes."""
+    received = 0
+
+    def check(size: int) -> None:
+        if size > limit:
+            raise limits.too_large("The body", limit, "bytes")
+
+    async def counted() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        check(received)
+        return message
+
+    check(declared)
+    return counted

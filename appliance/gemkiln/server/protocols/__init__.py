@@ -1,0 +1,1 @@
+"""A translator for each wire protocol, over the public Python API."""

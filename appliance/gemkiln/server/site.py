@@ -1,0 +1,45 @@
+"""Puts the API and the page on one port, behind one gate."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gemkiln.api.holder import Host
+from gemkiln.errors import GemkilnError
+from gemkiln.server.access import Access
+from gemkiln.server.errors import answer_error
+from gemkiln.server.gate import Gate, Traffic, is_api
+from gemkiln.server.metrics import Metrics
+from gemkiln.server.routes import Api
+
+
+@dataclass(frozen=True)
+class Site:
+    host: Host
+    app: ASGIApp
+    traffic: Traffic
+
+
+def build_site(host: Host, access: Access, page: ASGIApp | None = None) -> Site:
+    metrics, traffic = Metrics(host), Traffic()
+    # The viewers of the OpenAPI document would load their scripts from elsewhere.
+    api = FastAPI(title="gemkiln", version=version("gemkiln"), docs_url=None, redoc_url=None)
+    api.include_router(Api(host, metrics).router())
+    for kind in (GemkilnError, HTTPException, RequestValidationError, Exception):
+        api.add_exception_handler(kind, answer_error)
+
+    async def either(scope: Scope, receive: Receive, send: Send) -> None:
+        """Apart, so that a mistyped route of the API gets its error and not the page."""
+        await (page if page and not is_api(scope.get("path", "")) else api)(scope, receive, send)
+
+    app: ASGIApp = Gate(either, access, traffic, metrics)
+    if access.origins:
+        app = CORSMiddleware(
+            app, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
+        )
+    return Site(host, app, traffic)

@@ -1,0 +1,1 @@
+"""Gemma 4's assistant, the multi-token-prediction (MTP) drafter."""

@@ -1,0 +1,1 @@
+"""Each model family's config, tensor names and layer formulas."""

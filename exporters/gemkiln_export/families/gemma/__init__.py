@@ -1,0 +1,1 @@
+"""DiffusionGemma and Gemma 4."""

@@ -1,0 +1,87 @@
+"""The drafter's part of a pull: checked before the target is fetched, and added after it."""
+
+import tempfile
+from pathlib import Path
+
+from gemkiln.bundle.contract import Element
+from gemkiln.bundle.manifest import Manifest, Precision, Source, Target
+from gemkiln.bundle.model import TextModel
+from gemkiln.errors import ExportError
+from gemkiln.store.names import locked, unfinished_pull
+from gemkiln_export.checkpoint.folder import check_layout
+from gemkiln_export.checkpoint.schemes import SETTINGS
+from gemkiln_export.checkpoint.tensors import INDEX_FILE, shard_names
+from gemkiln_export.disk import require_space
+from gemkiln_export.drafters.adding import add_drafter
+from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, read_drafter
+from gemkiln_export.families.gemma.config import describe_assistant
+from gemkiln_export.families.gemma.variants import check_assistant
+from gemkiln_export.generated.checkpoint import GeneratedTensors
+from gemkiln_export.hub.pull import whole_in_cache
+from gemkiln_export.hub.repository import RemoteFile, Repository
+from gemkiln_export.hub.transfer import OnProgress
+from gemkiln_export.plan import plan_drafter
+
+SMALL_FILES = (*SETTINGS, INDEX_FILE)
+
+
+class DrafterPull:
+    """Making one fetches no weights."""
+
+    def __init__(self, name: str, *, on_disk: bool) -> None:
+        self.name = name
+        self._shards: list[RemoteFile] = []
+        self._local = read_drafter(Path(name), Source(name=name)) if on_disk else self._reach_hub()
+        self._model = self._local.model if self._local else self._remote_model
+
+    @property
+    def download_size(self) -> int:
+        return sum(shard.size for shard in self._shards if not self._repository.cached(shard))
+
+    def size_for(self, text: TextModel, precision: Precision, target: Target) -> int:
+        """What it adds to the bundle. Raises if it does not fit this model."""
+        stand_in = DrafterCheckpoint(Source(name=self.name), self._model, GeneratedTensors())
+        return plan_drafter(self._local or stand_in, text, precision, Element.BFLOAT16, target).size
+
+    def add_to(self, bundle: Path, on_progress: OnProgress) -> Manifest:
+        return add_drafter(
+            bundle,
+            self._local or self._download(bundle, on_progress),
+            lambda done, total: on_progress(done, total, "Exporting the drafter"),
+        )
+
+    def _reach_hub(self) -> DrafterCheckpoint | None:
+        """Returns the hub cache's copy if the hub is out of reach."""
+        try:
+            self._repository = Repository(self.name)
+        except ExportError:
+            if cached := whole_in_cache(self.name):
+                return read_drafter(cached, Source(name=self.name, revision=cached.name))
+            raise
+        with tempfile.TemporaryDirectory() as scratch:
+            self._repository.fetch_any(SMALL_FILES, folder := Path(scratch))
+            check_layout(folder, self.name, check_assistant)
+            self._remote_model = describe_assistant(folder)
+            self._shards = [self._repository.find_shard(name) for name in shard_names(folder)]
+        return None
+
+    def _download(self, bundle: Path, on_progress: OnProgress) -> DrafterCheckpoint:
+        repository, total = self._repository, sum(shard.size for shard in self._shards)
+        folder = unfinished_pull(bundle) / f"drafter-{repository.revision.encode().hex()[:24]}"
+
+        def advance(_: int) -> None:
+            done = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+            on_progress(done, total, "Downloading the drafter")
+
+        with locked(bundle):
+            require_space(folder, self.download_size, "The drafter")
+            folder.mkdir(parents=True, exist_ok=True)
+            repository.fetch_any(SMALL_FILES, folder)
+            for shard in self._shards:
+                path, cached = folder / shard.name, repository.cached(shard)
+                if cached or path.is_symlink():
+                    path.unlink(missing_ok=True)
+                if cached:
+                    path.symlink_to(cached)
+                repository.complete(shard, path, advance, cached=bool(cached))
+        return read_drafter(folder, Source(name=self.name, revision=repository.revision))

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+
+from gemkiln.backends.cuda.gpu import NoGpuError, find_gpu
+from tests.support import emulated_gpu, null_cuda
+from tests.support.tools import lacking
+
+# On hardware, a test runs with our kernels, with their bodies, and with CUDA graphs.
+SWITCHES = {"kernels": None, "bodies": "GEMKILN_CUDA_BODIES", "graphs": "GEMKILN_CUDA_GRAPHS"}
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    return emulated_gpu.install(monkeypatch)
+
+
+@pytest.fixture
+def real_gpu():
+    try:
+        return find_gpu()
+    except NoGpuError as error:
+        pytest.skip(f"it runs with -m gpu, on a GPU: {error.reason}")
+
+
+@pytest.fixture(params=["emulated", *(pytest.param(s, marks=pytest.mark.gpu) for s in SWITCHES)])
+def any_gpu(request, monkeypatch):
+    request.getfixturevalue("real_gpu" if request.param in SWITCHES else "emulated")
+    if switch := SWITCHES.get(request.param):
+        monkeypatch.setenv(switch, "1")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def null_libraries(tmp_path_factory) -> Path:
+    if not (null_cuda.HEADERS / "cuda_runtime_api.h").exists():
+        lacking(f"{null_cuda.HEADERS} (set CUDA_HOME)")
+    return null_cuda.build(tmp_path_factory.mktemp("null-cuda"))

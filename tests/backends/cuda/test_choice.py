@@ -1,0 +1,243 @@
+"""Which device runs what, the memory plan, the self-test, and what the user is told."""
+
+import re
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+from gemkiln import Appliance, BundleError, GemkilnError
+from gemkiln.api import loading as devices
+from gemkiln.backends.cuda import checks, gpu, selftest
+from gemkiln.backends.cuda.selftest import self_test
+from gemkiln.backends.machine import Memory, measure_memory
+from gemkiln.bundle import manifest
+from gemkiln.bundle.contract import Element
+from gemkiln_export.generated.checkpoint import generated_drafter
+from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
+from gemkiln_export.plan import bundle_size, plan_drafter
+from tests.support import emulated_gpu, null_cuda
+from tests.support.tools import GEMKILN, in_process, run
+
+GB, GIB = 10**9, 2**30
+OWN_MEMORY = gpu.Gpu.own_memory
+
+
+@pytest.fixture
+def bundle(bundles):
+    return bundles("plain", "q8", "centroids", "cuda")
+
+
+def test_auto_says_what_it_chose_and_why(bundles, bundle, monkeypatch):
+    def reason(model, device="auto"):
+        found, why = devices.open_for(model, device)
+        return found.manifest.target, why
+
+    assert re.match("Running on the CPU, because .*driver", reason(bundles())[1])
+    assert (
+        "Running on the CPU, because"
+        in in_process("chat", bundles(), "-p", "Hi", "--max-tokens", 1, "--max-steps", 1).stderr
+    )
+    emulated_gpu.install(monkeypatch)
+    assert reason(bundles(), "cpu") == ("cpu", "Running on the CPU, as asked.")
+    assert re.search(r"to use the Emulated GPU \(sm_80\), run: gemkiln pull", reason(bundles())[1])
+    on_gpu = "Running on the Emulated GPU (sm_80), because"
+    assert reason(bundle) == ("cuda", f"{on_gpu} this bundle is for a GPU.")
+    assert reason("starter") == ("cuda", f"{on_gpu} it can be used.")
+
+
+def test_a_bundle_for_the_other_target_gets_a_command_that_works(bundle, own_home, monkeypatch):
+    def follow(model, device, target):
+        with pytest.raises(BundleError, match="was exported for") as refusal:
+            Appliance(model, device)
+        _, *words = shlex.split(str(refusal.value).rpartition("with: ")[2])
+        in_process(*words)
+        name = words[words.index("--name") + 1]
+        with Appliance(name, device, context=128) as app:
+            assert (app.device, app.has_drafter) == (target, True)
+        return name
+
+    name = follow(bundle, "auto", "cpu")
+    emulated_gpu.install(monkeypatch)
+    assert follow(name, "cuda", "cuda") == "plain-q8-cuda"
+    with pytest.raises(BundleError, match="the device cpu cannot run it"):
+        Appliance(bundle, "cpu")
+
+
+def test_pull_takes_this_machines_target_and_keeps_targets_apart(
+    emulated, checkpoints, drafters, own_home
+):
+    pull = ["pull", checkpoints(), "--name", "mine"]
+    assert "at q4 for an NVIDIA GPU" in in_process(*pull).stderr
+    assert "It is for an NVIDIA GPU" in in_process(*pull, "--target", "cpu", expect=1).stderr
+    add = ["export", "mine", "--drafter", drafters()]
+    assert "for its own target" in in_process(*add, "--target", "cpu", expect=1).stderr
+    in_process(*add)
+    with Appliance("mine", context=128) as app:
+        assert app.chat(
+            "Hi", mode="autoregressive", draft_tokens=2, max_tokens=6
+        ).stats.drafts.drafted
+
+
+def test_a_reader_of_format_2_opens_new_cpu_bundles_and_refuses_cuda_ones(
+    bundles, bundle, monkeypatch
+):
+    for_cpu = bundles()
+    monkeypatch.setattr(manifest, "FORMAT_VERSION", 2)
+    assert manifest.read_manifest(for_cpu).format_version == 2
+    with pytest.raises(BundleError, match=r"format version 3.*Upgrade"):
+        manifest.read_manifest(bundle)
+
+
+def test_a_missing_library_is_named(null_libraries, bundle, tmp_path):
+    for library in set(null_cuda.LIBRARIES) - {"libcublas.so.13"}:
+        (tmp_path / library).symlink_to(null_libraries / library)
+    if (
+        gpu._loads("libcublas.so.13")
+        or (Path(np.__path__[0]).parent / "nvidia/cu13/lib/libcublas.so.13").exists()
+    ):
+        pytest.skip("the real cuBLAS is installed")
+    command = [*GEMKILN, "chat", bundle, "-p", "Hi", "--device", "cuda"]
+    said = run(*command, env=null_cuda.environment(tmp_path), expect=1)
+    assert "libcublas.so.13 cannot be loaded. Install gemkiln's `cuda` extra" in said.stderr
+    assert not said.stdout
+
+
+def test_options_that_a_gpu_lacks_are_refused(emulated, bundle, monkeypatch):
+    with pytest.raises(GemkilnError, match="no 8-bit cache on a GPU"):
+        Appliance(bundle, cache_bits=8)
+    monkeypatch.setenv("GEMKILN_CUDA_GRAPHS", "yes")
+    with pytest.raises(GemkilnError, match="Set it to 1 or 0"):
+        Appliance(bundle)
+
+
+@pytest.mark.parametrize("integrated, status", [(True, 0), (False, 801), (False, 0)])
+def test_without_gpu_totals_it_plans_by_available_memory_and_refuses_before_allocating(
+    emulated, bundle, monkeypatch, tmp_path, integrated, status
+):
+    silent = SimpleNamespace(cudaMemGetInfo=lambda *_: status, cudaGetLastError=lambda: 0)
+    monkeypatch.setattr(gpu.Gpu, "own_memory", OWN_MEMORY)
+    monkeypatch.setattr(gpu, "_runtime", lambda: silent)
+    monkeypatch.setattr(
+        devices, "find_gpu", lambda: replace(emulated_gpu.GPU, integrated=integrated)
+    )
+    monkeypatch.setattr(devices, "measure_memory", lambda: measure_memory(tmp_path))
+    monkeypatch.setattr(manifest.Manifest, "size", 17 * GB)
+    memory = SimpleNamespace(total=120 * GIB, free=2 * GIB, available=100 * GIB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    with Appliance(bundle, context=128) as app:
+        assert app._plan.unified
+    memory.available = 10 * GIB
+    monkeypatch.setattr(gpu, "call", lambda *_: pytest.fail("it allocated"))
+    monkeypatch.setattr(selftest, "self_test", lambda *_: pytest.fail("it ran the self-test"))
+    with pytest.raises(GemkilnError, match=r"needs 20\.\d GB.* 10\.7 GB of memory is available"):
+        Appliance(bundle)
+
+
+def test_a_discrete_gpu_is_planned_by_its_own_memory(emulated, bundle, monkeypatch):
+    monkeypatch.setattr(manifest.Manifest, "size", 30 * GB)
+    own, host = [Memory(40 * GB, 39 * GB)], [Memory(8 * GB, 4 * GB)]
+    monkeypatch.setattr(gpu.Gpu, "own_memory", lambda _: own[0])
+    monkeypatch.setattr(devices, "measure_memory", lambda: host[0])
+    with Appliance(bundle, context=128) as app:
+        assert 30 * GB < app.planned_memory < 32 * GB
+    host[0] = Memory(8 * GB, GB)
+    with pytest.raises(GemkilnError, match=r"1\.5 GB of the system's, and 1\.0 GB is available"):
+        Appliance(bundle)
+    own[0] = Memory(40 * GB, 25 * GB)
+    with pytest.raises(GemkilnError, match=r"25\.0 GB of GPU memory is available"):
+        Appliance(bundle)
+
+
+@pytest.mark.parametrize("precision, slots", [("q4", 4), ("q8", 1)])
+def test_the_26b_and_its_drafter_fit_a_40_gb_a100(precision, slots):
+    drafter = generated_drafter(FULL_SIZE_DRAFTER)
+    size = bundle_size(FULL_SIZE, precision, "cuda")
+    size += plan_drafter(drafter, FULL_SIZE.text, precision, Element.BFLOAT16, "cuda").size
+    least = devices.least_plan(FULL_SIZE, size, precision, "cuda")
+    plan = least.fitted(40 * GB, None, None)
+    assert plan.context >= 32_768
+    assert plan.slots >= slots
+    bodies = replace(least, kernels=()).fitted(40 * GB, None, None)
+    assert bodies.context * bodies.slots < plan.context * plan.slots
+    with pytest.raises(GemkilnError, match="without its kernel"):
+        replace(least, kernels=()).fitted(1000 * GB, 262_144, 4)
+
+
+def test_the_pages_of_uploaded_weights_are_released(emulated, bundle, monkeypatch):
+    released = []
+    monkeypatch.setattr(
+        "os.posix_fadvise",
+        lambda file, *_: released.append(Path(f"/proc/self/fd/{file}").resolve()),
+    )
+    with Appliance(bundle, context=128):
+        assert set(released[-4:]) == set(bundle.glob("*.weights"))
+    assert not emulated.blocks
+
+
+def test_a_failed_start_frees_the_gpu(emulated, bundle, monkeypatch):
+    monkeypatch.setattr("gemkiln.runner.runner.open_drafter", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Appliance(bundle, context=128)
+    assert not emulated.blocks
+
+
+@pytest.mark.parametrize("name", checks.CHECKS)
+def test_the_self_test_passes_the_bodies_and_the_reference_experts(emulated, name, monkeypatch):
+    monkeypatch.setattr(checks, "EXPERTS", 13)  # the reference takes a second for each
+    assert checks.fault_of(name) is None
+
+
+@pytest.mark.gpu
+def test_this_gpu_passes_the_self_test(real_gpu):
+    assert self_test(real_gpu, list(checks.CHECKS), anew=True) == dict.fromkeys(checks.CHECKS)
+
+
+def test_doctor_shows_that_a_gpu_which_computes_nothing_fails_every_check(null_libraries):
+    shown = run(*GEMKILN, "doctor", env=null_cuda.environment(null_libraries), expect=1).stdout
+    assert re.search(r"GPU +Null A100 \(sm_80\), 40\.0 GB available", shown)
+    assert re.findall(r"Self-test (\S+) +failed: its .* is off by", shown) == list(checks.CHECKS)
+    assert re.findall(r"DiffusionGemma (\w+) +fits", shown) == ["q4", "q8"]
+
+
+def test_experts_that_fail_stop_the_start(emulated, bundle, monkeypatch):
+    faults = dict.fromkeys(checks.CHECKS) | {"experts-q8": "it is wrong"}
+    monkeypatch.setattr(selftest, "self_test", lambda *_: faults)
+    with pytest.raises(GemkilnError, match=r"experts at q8 failed the self-test .*: it is wrong"):
+        Appliance(bundle)
+
+
+def test_without_built_kernels_the_bodies_run_and_a_warning_says_why(emulated, bundle, monkeypatch):
+    monkeypatch.setattr(selftest, "built_kernels", tuple)
+    monkeypatch.setattr(selftest, "kernel_build", lambda: "not built: no nvcc was found")
+    small = ["--context", 64, "--max-tokens", 2, "--max-steps", 1, "--memory-gb", 4]
+    said = in_process("chat", bundle, "-p", "Hi", *small).stderr
+    assert "kernels were not built: no nvcc was found. Their standard-ONNX bodies run" in said
+
+
+def test_a_crash_or_hang_fails_that_check_alone_and_only_passes_are_remembered(
+    own_home, monkeypatch, tmp_path
+):
+    script = f"""
+import json, os, sys, time
+for name in sys.argv[1:]:
+    print(name, file=open({str(tmp_path / "ran")!r}, "a"), flush=True)
+    name == "crash" and os._exit(9)
+    name == "hang" and time.sleep(60)
+    print(json.dumps(dict(name=name, fault="off" if name == "wrong" else None)), flush=True)
+"""
+    monkeypatch.setattr(selftest, "COMMAND", (sys.executable, "-S", "-c", script))
+    monkeypatch.setattr(selftest, "PATIENCE_SECONDS", 1)
+    faults = {"a": None, "crash": "it crashed (9)", "wrong": "off", "b": None}
+    assert self_test(emulated_gpu.GPU, ["hang", *faults]) == faults | {
+        "hang": "it did not end in 1 s"
+    }
+    (tmp_path / "ran").unlink()
+    assert self_test(emulated_gpu.GPU, list(faults)) == faults
+    self_test(replace(emulated_gpu.GPU, driver=13_010), ["b"])
+    assert (tmp_path / "ran").read_text().split() == ["crash", "wrong", "b"]

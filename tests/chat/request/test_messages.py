@@ -1,0 +1,74 @@
+import base64
+
+import pytest
+
+from gemkiln import RequestError
+from gemkiln.bundle.vocabulary import Vocabulary
+from gemkiln.chat.prompt.template import ChatTemplate
+from gemkiln.chat.request.messages import Turn, read_turns
+from gemkiln.media.attachments import GivenFile
+
+CALL = {"id": "c1", "function": {"name": "f", "arguments": "{}"}}
+
+
+def user(*parts):
+    return {"role": "user", "content": list(parts)}
+
+
+def test_images_go_before_the_last_user_text_and_the_messages_are_left_alone():
+    last = user({"type": "text", "text": "a"}, {"type": "text", "text": "b"})
+    messages = [{"role": "user", "content": "Hi"}, last, {"role": "assistant", "content": None}]
+    assert read_turns(messages, ["x.png", b"y"]) == [
+        Turn("user", "Hi"),
+        Turn("user", ["a", GivenFile("x.png"), GivenFile(b"y"), "b"]),
+        Turn("assistant", ""),
+    ]
+    assert len(last["content"]) == 2
+
+
+def test_one_image_needs_no_list():
+    assert read_turns("Hi", "x.png") == [Turn("user", [GivenFile("x.png"), "Hi"])]
+
+
+def test_data_urls_are_decoded():
+    url = "data:image/png;base64," + base64.b64encode(b"pixels").decode()
+    parts = [{"type": "image_url", "image_url": value} for value in (url, {"url": url})]
+    assert read_turns([user(*parts)], None) == [Turn("user", [GivenFile(b"pixels")] * 2)]
+
+
+@pytest.mark.parametrize(
+    "prompt, message",
+    [
+        ([], "at least one message"),
+        (None, "must be a string"),
+        (["Hi"], "Message 1 must be a dict"),
+        ([{"role": "robot", "content": "Hi"}], "role 'robot'"),
+        ([{"role": "user"}], "needs a 'content'"),
+        ([{"role": "tool", "content": "4"}], "answers no tool call"),
+        ([{"role": "assistant", "tool_calls": [CALL]}], "'c1' has no result"),
+        ([{"role": "user", "content": "", "tool_calls": [CALL]}], "Move them to an assistant"),
+        ([{"role": "assistant", "tool_calls": [{"id": "c1"}]}], "call that cannot be read"),
+        (
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[1"}}]}],
+            "no JSON object",
+        ),
+        ("bad \udcff byte", "not valid Unicode at character 5"),
+        ([user({"type": "input_audio"})], "part that cannot be read"),
+        ([user({"type": "image", "image": 3})], "int for a picture"),
+        ([user({"type": "image_url", "image_url": "http://127.0.0.1/a.png"})], "fetches nothing"),
+        ([user({"type": "image_url", "image_url": "data:image/png;base64,?"})], "broken base64"),
+        ([{"role": "system", "content": [{"type": "image", "image": b""}]}], "Move it to a user"),
+    ],
+)
+def test_a_bad_message_is_named_with_its_cause(prompt, message):
+    with pytest.raises(RequestError, match=message):
+        read_turns(prompt, None)
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ raise_exception('no') }}", "{{ messages.__class__.__mro__ }}"]
+)
+def test_a_template_that_refuses_or_leaves_its_sandbox_fails_the_request(bundles, source):
+    template = ChatTemplate(source, {}, Vocabulary(bundles() / "tokenizer.json"))
+    with pytest.raises(RequestError, match="template refused"):
+        template.encode([Turn("user", "Hi")], thinking=False)
