@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import get_args
 
+from gemkiln.backends.cuda.kernel_choice import OPERATORS
 from gemkiln.bundle.manifest import Precision
-from gemkiln.scheduler.memory.cuda_plan import OPERATORS
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
 from tests.support import null_cuda
 from tests.support.null_cuda.dry_run import dry_run

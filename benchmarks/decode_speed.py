@@ -18,12 +18,14 @@ import onnx
 from numpy.typing import NDArray
 
 from gemkiln import Appliance
-from gemkiln.backends.sessions import default_threads, instruction_set
-from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.backends.library import instruction_set
+from gemkiln.backends.machine import usable_cores
+from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import BACKBONE_FILE
 from gemkiln.runner.runner import Runner
 from gemkiln.runner.segments import Outcome, Round, Rows, Segment, States
 from gemkiln.scheduler.memory.plan import MemoryPlan
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import write_bundle
 from gemkiln_export.generated.checkpoint import generated_checkpoint, generated_drafter
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
@@ -107,7 +109,7 @@ def main() -> None:
     if not arguments.bundle.exists():
         target, drafter = generated_checkpoint(FULL_SIZE), generated_drafter(FULL_SIZE_DRAFTER)
         write_bundle(target, arguments.bundle, "q4", drafter=drafter)
-    threads, weights = default_threads(), bytes_of_a_plain_step(open_bundle(arguments.bundle))
+    threads, weights = usable_cores(), bytes_of_a_plain_step(open_bundle(arguments.bundle))
     memory = np.ones(PROBE_BYTES, np.uint8)
     letters = np.random.default_rng(0).integers(33, 127, size=arguments.prompt_tokens)
     prompt, turns = "".join(map(chr, letters)), []

@@ -16,7 +16,8 @@ from pathlib import Path
 from speed import report
 from speed.heats import HEATS
 
-from gemkiln.backends.sessions import default_threads, instruction_set
+from gemkiln.backends.library import instruction_set
+from gemkiln.backends.machine import usable_cores
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--whole", type=Path, help="a bundle of 30 layers")
     parser.add_argument("--heats", nargs="+", choices=HEATS, default=[*HEATS])
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     given = parser.parse_args()
     results = {}

@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw
 from playwright.sync_api import Page, sync_playwright
 
 from gemkiln import Appliance
-from gemkiln.api.holder import Host
+from gemkiln.api.holder import ModelHolder
 from gemkiln.bundle.folder import Bundle
 from gemkiln.runner.runner import Runner
 from gemkiln.runner.segments import Outcome, Segment
@@ -105,7 +105,7 @@ def perform(page: Page, folder: Path) -> Film:
 
 def record(folder: Path) -> Film:
     with (
-        closing(Host(SlowAppliance("starter", context=8192))) as host,
+        closing(ModelHolder(SlowAppliance("starter", context=8192))) as host,
         page_site(host, folder, None) as site,
         server.listen("127.0.0.1", 0, None) as listener,
         sync_playwright() as playwright,

@@ -4,9 +4,11 @@ The names below are the public interface. Every other module may change.
 """
 
 from gemkiln.api.appliance import Appliance
+from gemkiln.api.stream import Stream
 from gemkiln.errors import (
     BundleError,
     BusyError,
+    ClosedError,
     ContextError,
     ExportError,
     GemkilnError,
@@ -37,6 +39,7 @@ __all__ = [
     "BundleError",
     "BusyError",
     "CanvasStats",
+    "ClosedError",
     "ContextError",
     "Delta",
     "DraftStats",
@@ -51,5 +54,6 @@ __all__ = [
     "RequestError",
     "Stats",
     "Step",
+    "Stream",
     "View",
 ]

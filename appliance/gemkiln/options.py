@@ -1,24 +1,50 @@
-"""A request's options, checked."""
+"""A request's options. Each is declared once, here: the command line's flags, the server's fields
+and the page's limits are derived from these declarations.
+"""
 
 import difflib
 import secrets
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
-from gemkiln.chat.request.schemas import read_schema
-from gemkiln.chat.request.tools import read_choice, read_tools
 from gemkiln.errors import RequestError
 
 ImageTokens = Literal[70, 140, 280, 560, 1120]
 IMAGE_BUDGETS: tuple[int, ...] = get_args(ImageTokens)
 LONGEST_CANVAS = 1024
 MOST_DRAFTS = 16
-Mode = Literal["diffusion", "autoregressive"]
-DENOISING_OPTIONS = ("max_steps", "entropy_bound", "confidence_threshold", "canvas_length")
-
 MOST_ALTERNATIVES = 20
+
+Mode = Literal["diffusion", "autoregressive"]
+Call = Literal["chat", "read", "fill", "attach"]
+
+
+@dataclass(frozen=True)
+class Use:
+    """Where an option applies: in `chat` and `also` these calls, and in one `mode` or in both.
+
+    With `flag`, the commands that make those calls have a flag for it.
+    """
+
+    also: tuple[Call, ...] = ()
+    mode: Mode | None = None
+    flag: bool = False
+
+
+def option(default: Any, description: str, use: Use | None = None, **limits: Any) -> Any:
+    field = Field(default, description=description, **limits)
+    field.metadata.append(use or Use())
+    return field
+
+
+FLAG = Use(flag=True)
+FOR_FILES = Use(("read", "fill", "attach"), flag=True)
+FOR_SAMPLING = Use(("fill",), flag=True)
+FOR_DENOISING = Use(("fill",), "diffusion")
 
 
 class Options(BaseModel):
@@ -26,29 +52,50 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    max_tokens: int | None = Field(None, ge=1)
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    seed: int = Field(default_factory=lambda: secrets.randbits(32))
-    thinking: bool = False
-    tools: list[Any] = []
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    json_schema: Any = Field(None, alias="schema")
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
-    truncate: bool = False
-    continue_final_message: bool = False
-    image_tokens: ImageTokens = 280
-    strip_tokens: int | None = Field(None, ge=1)
-    max_steps: int | None = Field(None, ge=1)
-    entropy_bound: float | None = Field(None, ge=0)
-    confidence_threshold: float | None = Field(None, ge=0)
-    canvas_length: int | None = Field(None, ge=1, le=LONGEST_CANVAS)
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_k: int | None = Field(None, ge=0, lt=2**31)
-    top_p: float | None = Field(None, gt=0, le=1)
-    mode: Mode | None = None
-    draft_tokens: int | None = Field(None, ge=0, le=MOST_DRAFTS)
+    max_tokens: int | None = option(None, "Most tokens of a reply.", FLAG, ge=1)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = option((), "Texts that end a reply.")
+    seed: int = option(
+        ...,
+        "Makes replies repeatable.",
+        Use(("read", "fill"), flag=True),
+        default_factory=lambda: secrets.randbits(32),
+    )
+    thinking: bool = option(False, "Think before answering.", FLAG)
+    tools: list[Any] = option([], "Functions that the model may call.")
+    tool_choice: Any = option("auto", "auto, none, required, or one tool.")
+    parallel_tool_calls: bool = option(True, "Allow several calls in one reply.")
+    json_schema: Any = option(None, "A JSON Schema that the reply must fit.", alias="schema")
+    logprobs: bool = option(False, "Give each token's log probability.")
+    top_logprobs: int = option(0, "Alternatives for each token.", ge=0, le=MOST_ALTERNATIVES)
+    truncate: bool = option(False, "Drop the oldest turns when the context is full.", FOR_SAMPLING)
+    continue_final_message: bool = option(False, "Go on with the assistant's last message.")
+    image_tokens: ImageTokens = option(280, "70, 140, 280, 560 or 1120 a picture.", FOR_FILES)
+    strip_tokens: int | None = option(
+        None, "Cut a long picture into strips, of this many tokens in all.", FOR_FILES, ge=1
+    )
+    max_steps: int | None = option(
+        None, "Most denoising steps a canvas.", Use(("fill",), "diffusion", flag=True), ge=1
+    )
+    entropy_bound: float | None = option(
+        None, "The entropy that one step may accept, in nats.", FOR_DENOISING, ge=0
+    )
+    confidence_threshold: float | None = option(
+        None, "The mean entropy below which a canvas has settled.", FOR_DENOISING, ge=0
+    )
+    canvas_length: int | None = option(
+        None, "Tokens denoised together.", Use(mode="diffusion", flag=True), ge=1, le=LONGEST_CANVAS
+    )
+    temperature: float | None = option(
+        None, "0 takes the likeliest token.", FOR_SAMPLING, ge=0, le=100
+    )
+    top_k: int | None = option(
+        None, "Draw from this many tokens; 0 for all.", FOR_SAMPLING, ge=0, lt=2**31
+    )
+    top_p: float | None = option(None, "Draw from this much probability.", FOR_SAMPLING, gt=0, le=1)
+    mode: Mode | None = option(None, "Default: diffusion, where the model has it.", FLAG)
+    draft_tokens: int | None = option(
+        None, "Drafts a round; 0 for none. Default: as many as pay.", FLAG, ge=0, le=MOST_DRAFTS
+    )
 
     @property
     def forces_a_call(self) -> bool:
@@ -66,80 +113,67 @@ class Options(BaseModel):
         mode = self.mode or modes[0]
         if mode not in modes:
             raise RequestError(
-                "This model is a Gemma 4, which cannot denoise. Use mode='autoregressive', "
-                "or a DiffusionGemma."
+                "This model cannot denoise. Use mode='autoregressive', or a DiffusionGemma.",
+                param="mode",
             )
-        idle = [name for name in DENOISING_OPTIONS if getattr(self, name) is not None]
-        if mode == "autoregressive" and idle:
-            raise RequestError(f"{idle[0]} is for denoising, not for {mode} mode. Leave it out.")
+        for name, field in type(self).model_fields.items():
+            if (only := use_of(field).mode) not in (None, mode) and self._is_set(name):
+                purpose = "denoising" if only == "diffusion" else "left-to-right decoding"
+                raise RequestError(
+                    f"{name} is for {purpose}, not for {mode} mode. Leave it out.", param=name
+                )
         if self.draft_tokens and mode == "diffusion" and not self.is_guided:
             raise RequestError(
-                "draft_tokens needs mode='autoregressive'. Set that, or leave it out."
+                "draft_tokens needs mode='autoregressive'. Set that, or leave it out.",
+                param="draft_tokens",
             )
         if self.draft_tokens and not has_drafter:
             raise RequestError(
                 "draft_tokens needs a drafter, and this model has none. Leave it out, or add one "
-                "with `gemkiln export MODEL --drafter SOURCE`."
+                "with `gemkiln export MODEL --drafter SOURCE`.",
+                param="draft_tokens",
             )
         return self.model_copy(update={"mode": mode})
 
-
-CHAT_OPTIONS = tuple(field.alias or name for name, field in Options.model_fields.items())
-FILE_OPTIONS = ("image_tokens", "strip_tokens")
-READ_OPTIONS = ("seed", *FILE_OPTIONS)
-FILL_OPTIONS = (
-    *READ_OPTIONS,
-    "max_steps",
-    "entropy_bound",
-    "confidence_threshold",
-    "temperature",
-    "top_k",
-    "top_p",
-    "truncate",
-)
+    def _is_set(self, name: str) -> bool:
+        return bool(getattr(self, name) != type(self).model_fields[name].default)
 
 
-def read_options(given: Mapping[str, Any], allowed: Collection[str] = CHAT_OPTIONS) -> Options:
+# Each option's declaration, by the name that callers use.
+OPTIONS = {field.alias or name: field for name, field in Options.model_fields.items()}
+
+
+def use_of(field: FieldInfo) -> Use:
+    return next(item for item in field.metadata if isinstance(item, Use))
+
+
+def options_of(call: Call) -> tuple[str, ...]:
+    return tuple(name for name, field in OPTIONS.items() if call in ("chat", *use_of(field).also))
+
+
+CHAT_OPTIONS, READ_OPTIONS = options_of("chat"), options_of("read")
+FILL_OPTIONS, FILE_OPTIONS = options_of("fill"), options_of("attach")
+
+
+def typed_options(given: Mapping[str, Any], allowed: Collection[str]) -> Options:
+    """Checks each option by itself. `chat.request.options.read_options` checks the rest."""
     for name, value in given.items():
         if name not in allowed and not _asks_for_nothing(name, value):
             close = difflib.get_close_matches(name, allowed, 1)
             raise RequestError(
-                f"This call has no option '{name}'. Use {', '.join(close or allowed)}."
+                f"This call has no option '{name}'. Use {', '.join(close or allowed)}.", param=name
             )
     fields = {name: value for name, value in given.items() if value is not None}
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     try:
-        options = Options.model_validate(fields)
+        return Options.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
-        advice = fault["msg"].replace("Input should", "It should")
+        name, advice = str(fault["loc"][0]), fault["msg"].replace("Input should", "It should")
         raise RequestError(
-            f"{fault['loc'][0]}={fault['input']!r:.60} cannot be used. {advice}."
+            f"{name}={fault['input']!r:.60} cannot be used. {advice}.", param=name
         ) from None
-    tools = read_tools(options.tools)
-    checked: dict[str, Any] = {
-        "tools": tools,
-        "tool_choice": read_choice(options.tool_choice, tools),
-    }
-    if options.json_schema is not None:
-        checked["json_schema"] = read_schema(options.json_schema)
-        if options.stop:
-            raise RequestError("A stop string could cut the schema's value short. Leave stop out.")
-    if options.top_logprobs and not options.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true. Set that too.")
-    if options.strip_tokens and options.strip_tokens < 2 * options.image_tokens:
-        raise RequestError(
-            f"strip_tokens={options.strip_tokens} has no room for two strips. Give "
-            f"{2 * options.image_tokens} or more, or a lower image_tokens."
-        )
-    options = options.model_copy(update=checked)
-    if options.continue_final_message and options.is_guided:
-        raise RequestError(
-            "A schema or a rule for tool calls holds for a whole reply. Leave it out, "
-            "or continue_final_message."
-        )
-    return options
 
 
 def _asks_for_nothing(name: str, value: object) -> bool:

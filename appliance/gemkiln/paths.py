@@ -1,4 +1,4 @@
-"""Where gemkiln keeps its data."""
+"""Paths as users type them, and the folder where gemkiln keeps its data."""
 
 import os
 from pathlib import Path

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
 
-from gemkiln.backends.sessions import instruction_set, instruction_sets
+from gemkiln.backends.library import instruction_set, instruction_sets
 from speed import operators
 from speed.ours import FLAT_TEMPERATURE, TimedAppliance
 from speed.peak import Peak
@@ -39,6 +39,7 @@ def peers(given: Namespace) -> Figures:
     ):
         theirs = Transformers(given.checkpoint, given.threads, ours.read_prompt(1))
         picture = ours.picture(280)
+        assert ours._bundle.model.vision
         patches = picture.patches(ours._bundle.model.vision)
         contestants: dict[str, Contestant] = {
             **_peaked_and_flat(ours),

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from gemkiln.backends.sessions import create_session, small_graph
+from gemkiln.backends.runtime_graphs import small_graph
+from gemkiln.backends.sessions import create_session
 from gemkiln.bundle.contract import DOMAIN, STOCK_DOMAIN, Element, Port, Signature
 from gemkiln_export.generated.geometry import FULL_SIZE
 from gemkiln_export.weights.packing import BLOCK, Format, pack

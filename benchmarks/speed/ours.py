@@ -123,6 +123,7 @@ class TimedAppliance(Appliance):
     def picture(self, tokens: int) -> Picture:
         """Its shape fills budgets of 70, 280 and 1120 exactly."""
         pixels = np.random.default_rng(0).integers(256, size=(672, 960, 3), dtype=np.uint8)
+        assert self._bundle.model.vision
         return fit_picture(Image.fromarray(pixels), tokens, self._bundle.model.vision)
 
     def time_vision(self, picture: Picture) -> turns.Samples:

@@ -10,7 +10,8 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from gemkiln.errors import ExportError
-from gemkiln.store.names import PARTIAL_SUFFIX, locked, unfinished_export
+from gemkiln.store.locks import locked
+from gemkiln.store.names import PARTIAL_SUFFIX, unfinished_export
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from gemkiln.bundle.manifest import Manifest, Precision, Target
 from gemkiln.store.integrity import mark_checked
-from gemkiln_export.checkpoint.folder import Checkpoint, read_checkpoint
-from gemkiln_export.checkpoint.locate import locate
+from gemkiln_export.add_drafter import find_drafter, with_drafter
+from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.disk import require_space, require_vacant, same_disk, staged
-from gemkiln_export.drafters.adding import find_drafter, with_drafter
 from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, check_fit
-from gemkiln_export.families.gemma.config import describe
+from gemkiln_export.families import family_in
+from gemkiln_export.hub.locate import locate
 from gemkiln_export.plan import (
     OnProgress,
     Plan,
@@ -19,6 +19,7 @@ from gemkiln_export.plan import (
     save_manifest,
     write_files,
 )
+from gemkiln_export.reading import read_checkpoint
 
 
 def export(
@@ -31,7 +32,7 @@ def export(
     target: Target = "cpu",
 ) -> Manifest:
     def require_room(settings: Path, download: int) -> None:
-        model = describe(settings, {}, {})
+        model = family_in(settings, source).describe(settings, {}, {})
         if assistant:
             check_fit(assistant.model, assistant.source.name, model.text)
         size = bundle_size(model, precision, target)

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 
 from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import Element
-from gemkiln.bundle.manifest import FORMAT_VERSIONS, Checksum, Manifest, Precision, Target
+from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision, Target
 from gemkiln.bundle.model import Model, TextModel
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
-from gemkiln_export.checkpoint.names import NAMES, Names
+from gemkiln_export.checkpoint.names import Names
 from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, check_fit
 from gemkiln_export.drafters.assistant.graph import build_assistant
-from gemkiln_export.families.gemma.backbone import build_backbone
-from gemkiln_export.families.gemma.vision import build_vision
+from gemkiln_export.families import family_of
+from gemkiln_export.families.family import Lowering
 from gemkiln_export.generated.checkpoint import generated_checkpoint
 from gemkiln_export.graphs.components import add_table, as_stored
 from gemkiln_export.graphs.head import build_cuda_head, build_cuda_next_token, build_head
@@ -57,13 +57,16 @@ class BundlePlan(Plan):
 
     def write_manifest(self, folder: Path) -> Manifest:
         manifest = Manifest(
-            format_version=FORMAT_VERSIONS[self.target],
+            format_version=FORMAT_VERSION,
             exporter_version=version("gemkiln"),
             architecture=self.checkpoint.model.architecture,
             source=self.checkpoint.source,
             target=self.target,
             precision=self.precision,
-            files=checksums(folder, files.TARGET_FILES[self.target]),
+            has_vision=self.checkpoint.model.vision is not None,
+            files=checksums(
+                folder, [*self.documents, *dict.fromkeys(r.file for r in self.regions)]
+            ),
         )
         save_manifest(manifest, folder)
         return manifest
@@ -72,8 +75,13 @@ class BundlePlan(Plan):
 def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "cpu") -> BundlePlan:
     """Finds every fault in names and shapes, and the exact size, without reading a weight."""
     model, text = checkpoint.model, checkpoint.model.text
-    inventory = Inventory(checkpoint.tensors, NAMES[model.architecture])
-    shared, backbone, vision = weights = tuple(map(WeightFile, files.WEIGHT_FILES))
+    family = family_of(model)
+    inventory = Inventory(checkpoint.tensors, family.names(model, checkpoint.tensors.names()))
+    shared, backbone = WeightFile(files.EMBEDDING_FILE), WeightFile(files.BACKBONE_WEIGHTS_FILE)
+    vision, lowering = (
+        WeightFile(files.VISION_WEIGHTS_FILE),
+        partial(Lowering, model, precision, target, inventory),
+    )
     table = inventory.take(inventory.names.embedding, text.vocabulary, text.width)
     exact = precision == "full" and target == "cpu"
     embedding = add_table(shared, table, as_stored(table) if exact else Format.BF16)
@@ -81,17 +89,16 @@ def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "
         files.MODEL_FILE: model.model_dump_json(indent=1).encode(),
         files.TOKENIZER_FILE: checkpoint.tokenizer,
         files.TEMPLATE_FILE: checkpoint.template.encode(),
-        files.BACKBONE_FILE: build_backbone(
-            model, precision, target, inventory, backbone, embedding
-        ),
-        files.VISION_FILE: build_vision(model, precision, target, inventory, vision),
+        files.BACKBONE_FILE: family.build_backbone(lowering(backbone), embedding),
     }
+    if model.vision:
+        documents[files.VISION_FILE] = family.build_vision(lowering(vision))
     if target == "cpu":
         documents[files.HEAD_FILE] = build_head(text, precision, embedding)
     else:
         documents[files.HEAD_FILE] = build_cuda_head(text)
         documents[files.NEXT_TOKEN_FILE] = build_cuda_next_token(text)
-    regions = _regions(inventory, *weights)
+    regions = _regions(inventory, shared, backbone, vision)
     return BundlePlan(documents, regions, checkpoint, precision, target, Element(embedding.dtype))
 
 

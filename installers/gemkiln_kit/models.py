@@ -6,12 +6,13 @@ from pathlib import Path
 import typer
 
 from gemkiln import BundleError, GemkilnError
-from gemkiln.api.loading import least_plan
-from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import MANIFEST_FILE, read_manifest
 from gemkiln.cli.console import say
 from gemkiln.cli.pull import PUBLISHED, pull
+from gemkiln.scheduler.memory.fitting import least_plan
 from gemkiln.store.names import NAME, STARTER, find_model, place_for
+from gemkiln.store.opening import open_bundle
 from gemkiln_kit.platforms import Platform
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gemkiln.bundle.contract import PAGE_TOKENS
-from gemkiln.cache.pages import NO_PAGE, PagePool, PageTable, pages_needed
+from gemkiln.bundle.contract import NO_PAGE, PAGE_TOKENS
+from gemkiln.cache.pages import PagePool, PageTable, pages_needed
 from gemkiln.cache.prefixes import PrefixCache
 from gemkiln_export.generated.geometry import FULL_SIZE
 

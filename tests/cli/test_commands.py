@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from gemkiln import Appliance, GemkilnError
-from gemkiln.bundle.folder import open_bundle
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import write_bundle
 from gemkiln_export.generated.checkpoint import generated_checkpoint
 from gemkiln_export.generated.geometry import TOKENS

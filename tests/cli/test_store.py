@@ -7,9 +7,10 @@ import shutil
 
 import pytest
 
+from gemkiln.backends.library import instruction_sets
 from gemkiln.backends.machine import Memory
-from gemkiln.backends.sessions import instruction_sets
-from gemkiln.store.names import default_model, locked
+from gemkiln.store.last_used import default_model
+from gemkiln.store.locks import locked
 from tests.support.tools import in_process
 
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from gemkiln import GemkilnError
 from gemkiln.cli.main import app
 from gemkiln.diagnostics.recording import Recorder
-from gemkiln.runner.canvas_head import Head
+from gemkiln.runner.canvas_head import CanvasHead
 from gemkiln_export.export import export
 from gemkiln_export.reference.replay import replay
 from gemkiln_export.reference.streamed import streamed_model
@@ -64,8 +64,10 @@ def test_a_worse_quantiser_fails(checkpoints, tmp_path, monkeypatch):
 
 
 def test_a_fault_in_the_head_alone_fails(bundles, checkpoints, monkeypatch):
-    sample = Head.sample
-    monkeypatch.setattr(Head, "sample", lambda self, hidden, rows: sample(self, hidden / 2, rows))
+    sample = CanvasHead.sample
+    monkeypatch.setattr(
+        CanvasHead, "sample", lambda self, hidden, rows: sample(self, hidden / 2, rows)
+    )
     result = verify(bundles("wide", "q4"), checkpoints("wide"), "--steps", "1")
     assert "its entropies are further" in str(result.exception)
 

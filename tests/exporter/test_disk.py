@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from gemkiln import ExportError
-from gemkiln.bundle.folder import open_bundle
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
 from tests.support.tools import run
 

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from gemkiln import GemkilnError
-from gemkiln.bundle.folder import open_bundle
+from gemkiln.store.opening import open_bundle
 from gemkiln_installer import machine
 from gemkiln_installer.kit import Kit
 from gemkiln_kit.models import gather

@@ -5,10 +5,10 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 
 from gemkiln import IMAGE_BUDGETS, Appliance, RequestError
 from gemkiln.bundle.contract import Element
-from gemkiln.bundle.folder import open_bundle
 from gemkiln.media.image_grid import fit_picture, size_image
 from gemkiln.runner.runner import Runner
 from gemkiln.scheduler.memory.plan import MemoryPlan
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import write_bundle
 from gemkiln_export.generated.checkpoint import generated_checkpoint
 from gemkiln_export.generated.geometry import FULL_SIZE

@@ -1,6 +1,6 @@
 import pytest
 
-from gemkiln.backends.sessions import instruction_sets
+from gemkiln.backends.library import instruction_sets
 
 
 @pytest.fixture(params=instruction_sets())

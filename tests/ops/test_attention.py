@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from gemkiln.backends.sessions import instruction_sets
+from gemkiln.backends.library import instruction_sets
 from gemkiln.bundle.contract import PAGE_TOKENS as PAGE
 from tests.support.operators import BF16, run_operator
 

@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from gemkiln.backends.sessions import instruction_sets, onnxruntime
+from gemkiln.backends.library import instruction_sets
+from gemkiln.backends.sessions import onnxruntime
 from tests.support.tools import ROOT, lacking, program, run
 
 OPS, HERE = ROOT / "appliance/ops", ROOT / "tests/ops"

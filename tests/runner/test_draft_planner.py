@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gemkiln.runner.draft_planner import Planner, best_count
+from gemkiln.runner.draft_planner import DraftPlanner, best_count
 
 
 class Sequence:
@@ -27,40 +27,40 @@ def simulate(planner, sequence, chance, share, rounds=600, base=1.0):
 @pytest.mark.parametrize("share", [0.05, 0.3, 1.2])
 def test_it_comes_within_a_tenth_of_the_best_fixed_number(chance, share):
     best = max(sum(chance**n for n in range(k + 1)) / (1 + share * k) for k in range(9))
-    assert simulate(Planner(), Sequence(), chance, share)[0] >= 0.9 * best
+    assert simulate(DraftPlanner(), Sequence(), chance, share)[0] >= 0.9 * best
 
 
 @pytest.mark.parametrize("chance, share", [(0.05, 0.3), (0.9, 1.5)], ids=["misses", "dear"])
 def test_it_stops_where_drafting_loses_and_resumes_when_it_pays(chance, share):
-    planner, sequence = Planner(), Sequence()
+    planner, sequence = DraftPlanner(), Sequence()
     assert simulate(planner, sequence, chance, share)[1][100:].count(0) > 450
     assert sorted(simulate(planner, sequence, 0.95, 0.1, rounds=300)[1][200:])[10] >= 4
 
 
 def test_one_replys_misses_do_not_count_against_another():
-    planner, unlucky = Planner(), Sequence()
+    planner, unlucky = DraftPlanner(), Sequence()
     simulate(planner, unlucky, 0, 0.2, rounds=50)
     assert planner.choose(unlucky, 8, 1, 0) < planner.choose(Sequence(), 8, 1, 0)
 
 
 def test_a_slower_step_is_not_taken_for_a_dearer_draft_for_long():
-    planner, sequence = Planner(), Sequence()
+    planner, sequence = DraftPlanner(), Sequence()
     simulate(planner, sequence, 0.9, 0.1, rounds=100)
     assert sorted(simulate(planner, sequence, 0.9, 0.1, rounds=100, base=5)[1][20:])[10] >= 4
 
 
 def test_beside_a_canvas_drafts_are_nearly_free():
-    assert Planner().choose(Sequence(), 8, 1, 256) == 8 > best_count(0.7, 0.3, 8)
+    assert DraftPlanner().choose(Sequence(), 8, 1, 256) == 8 > best_count(0.7, 0.3, 8)
 
 
 def test_a_slow_first_batch_does_not_turn_drafting_off():
-    planner, sequence = Planner(), Sequence()
+    planner, sequence = DraftPlanner(), Sequence()
     simulate(planner, sequence, 0.9, 0.2, rounds=1, base=50)
     assert simulate(planner, sequence, 0.9, 0.2, rounds=30)[1].count(0) == 1
 
 
 def test_a_neighbour_with_a_fixed_number_of_drafts_does_not_turn_drafting_off():
-    planner, sequence, counts = Planner(), Sequence(), []
+    planner, sequence, counts = DraftPlanner(), Sequence(), []
     for _ in range(100):
         counts.append(planner.choose(sequence, 8, 2, 0))
         planner.note_batch([counts[-1], 1], 1.0)

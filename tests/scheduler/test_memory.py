@@ -27,7 +27,9 @@ def system(monkeypatch, available):
 def test_little_free_but_much_available_starts_and_little_available_is_refused(
     bundles, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("gemkiln.api.loading.measure_memory", lambda: measure_memory(tmp_path))
+    monkeypatch.setattr(
+        "gemkiln.scheduler.memory.fitting.measure_memory", lambda: measure_memory(tmp_path)
+    )
     monkeypatch.setattr("gemkiln.bundle.manifest.Manifest.size", 17 * GB)
     system(monkeypatch, 100 * GIB)
     with Appliance(bundles()) as appliance:

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from gemkiln import Appliance, BundleError
-from gemkiln.bundle.folder import open_bundle
 from gemkiln.store import integrity
+from gemkiln.store.opening import open_bundle
 
 
 @pytest.fixture

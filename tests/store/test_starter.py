@@ -14,8 +14,8 @@ from transformers import DiffusionGemmaForBlockDiffusion, Gemma4AssistantForCaus
 
 from benchmarks.shortcut_error import compare_on_starter
 from gemkiln import IMAGE_BUDGETS, Appliance, BundleError
-from gemkiln.bundle.folder import open_bundle
 from gemkiln.store import starter
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
 from gemkiln_export.starter import models, phrases, score
 from gemkiln_export.starter.drafting import follow_replies

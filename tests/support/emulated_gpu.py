@@ -14,12 +14,10 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 
-from gemkiln.api import loading as devices
 from gemkiln.backends.cuda import engine, gpu, selftest
 from gemkiln.backends.machine import Memory
 from gemkiln.backends.sessions import create_session
 from gemkiln.bundle.contract import DOMAIN, STOCK_DOMAIN
-from gemkiln.cli import bench
 from gemkiln_export.graphs import cuda_attention_bodies, cuda_sample_bodies
 from gemkiln_export.graphs.builder import Builder
 
@@ -63,8 +61,7 @@ class HostRuntime:
 def install(patch):
     """Warming up is left to the dry runs, since the largest picture takes minutes here."""
     patch.setattr(gpu, "call", runtime := HostRuntime())
-    for module in (bench, devices):
-        patch.setattr(module, "find_gpu", lambda: GPU)
+    patch.setattr(gpu, "find_gpu", lambda: GPU)
     patch.setattr(gpu.Gpu, "own_memory", lambda _: MEMORY)
     patch.setattr(selftest, "self_test", lambda _, names, **__: dict.fromkeys(names))
     patch.setattr(engine.CudaEngine, "device", "cpu")

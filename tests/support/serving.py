@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 import httpx
 import openai
 
-from gemkiln.api.holder import Host
+from gemkiln.api.holder import ModelHolder
 from gemkiln.paths import home
 from gemkiln.server import listener as server
 from gemkiln.server.access import Access
@@ -25,7 +25,7 @@ def wait_until(condition, seconds=60):
 def running(appliance, with_page=False, **access):
     """Yields its address. The appliance is closed with it."""
     with ExitStack() as stack:
-        host, page = stack.enter_context(closing(Host(appliance))), None
+        host, page = stack.enter_context(closing(ModelHolder(appliance))), None
         listener = stack.enter_context(server.listen("127.0.0.1", 0, None))
         if with_page:
             from gemkiln_ui.site import page_site

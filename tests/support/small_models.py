@@ -1,6 +1,7 @@
 """Small models of transformers' own classes, with no weight left at a trivial value.
 
 A geometry's name stands for a DiffusionGemma, and with "gemma4-" before it for a Gemma 4.
+The Gemma 4s in DENSE have no experts, and "gemma4-text" has no vision tower either.
 """
 
 import functools
@@ -15,7 +16,9 @@ from transformers import (
     Gemma4AssistantConfig,
     Gemma4AssistantForCausalLM,
     Gemma4Config,
+    Gemma4ForCausalLM,
     Gemma4ForConditionalGeneration,
+    Gemma4TextConfig,
     PreTrainedTokenizerFast,
 )
 
@@ -122,6 +125,8 @@ GEMMA4_TEXT = {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 30.0,
 }
+# With the geometry that each takes its sizes from.
+DENSE = {"gemma4-dense": "plain", "gemma4-text": "ragged"}
 # Each is narrower than its target, and has another number of heads.
 DRAFTERS = {
     "plain": {},
@@ -135,7 +140,7 @@ DRAFTERS = {
 
 
 def _chosen(geometry):
-    return GEOMETRIES[geometry.removeprefix("gemma4-")]
+    return GEOMETRIES[DENSE.get(geometry) or geometry.removeprefix("gemma4-")]
 
 
 def _text(geometry):
@@ -168,6 +173,11 @@ def _model(geometry):
         config = DiffusionGemmaConfig(text_config=text, canvas_length=chosen["canvas"], **common)
         return DiffusionGemmaForBlockDiffusion(config)
     text |= GEMMA4_TEXT | {"attention_k_eq_v": not _own_values(geometry)}
+    if geometry in DENSE:
+        text |= dict.fromkeys(["num_experts", "top_k_experts", "moe_intermediate_size"])
+        text["enable_moe_block"] = False
+    if geometry == "gemma4-text":
+        return Gemma4ForCausalLM(Gemma4TextConfig(**text))
     return Gemma4ForConditionalGeneration(Gemma4Config(text_config=text, **common))
 
 
@@ -175,7 +185,7 @@ def save(geometry, folder, seed=0):
     chosen, model = _chosen(geometry), _model(geometry)
     torch.manual_seed(seed)
     for name, tensor in model.state_dict().items():
-        tensor.copy_(_random(name, tensor.shape))
+        tensor.copy_(_random(name.replace("model.norm", "language_model.norm"), tensor.shape))
     # A token that is never the argmax has a row of zeros, so replies run to their limit.
     ends = list(END_IDS)
     model.lm_head.weight.data[[*ends, MARKER_IDS["<|channel>"]]] = 0

@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from gemkiln import Appliance, GemkilnError
-from gemkiln.api.holder import Host, NoModelError
-from gemkiln.store.names import default_model
+from gemkiln.api.holder import ModelHolder, NoModelError
+from gemkiln.store.last_used import default_model
 from tests.support.small_models import picture
 from tests.support.tools import in_process
 
@@ -72,7 +72,7 @@ def test_a_switch_frees_the_old_model_first_and_a_failed_one_brings_it_back(
     for name in ("first", "second", "large", "damaged"):
         shutil.copytree(bundles(), own_home / "models" / name)
     (own_home / "models/damaged/backbone.weights").write_bytes(b"")
-    host, alive = Host(Appliance("first"), context=10**6), []
+    host, alive = ModelHolder(Appliance("first"), context=10**6), []
     old = weakref.ref(host.appliance._scheduler._runner._cache)
 
     def opening(model, *arguments, **settings):

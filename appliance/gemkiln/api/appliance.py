@@ -1,10 +1,12 @@
 """The Python API."""
 
+import asyncio
 import math
 import time
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -15,31 +17,36 @@ from rich.console import Console
 from rich.progress import track
 
 from gemkiln.api.batches import replies_in_order
-from gemkiln.api.loading import fitted_plan, open_for
-from gemkiln.api.stream import Stream, result_of
-from gemkiln.backends.sessions import default_threads
+from gemkiln.api.stream import Stream, awaited_result, result_of
+from gemkiln.backends.choice import device_reason, target_for
+from gemkiln.backends.machine import usable_cores
 from gemkiln.bundle.folder import Bundle
 from gemkiln.chat.grammars.guide import Guide, Guides
 from gemkiln.chat.grammars.reply_grammar import reply_grammar, value_grammar
 from gemkiln.chat.prompt.builder import PromptBuilder
 from gemkiln.chat.prompt.gaps import Parts, read_gaps
 from gemkiln.chat.prompt.questions import Questions, answer_sheet, read_questions, request_for
-from gemkiln.chat.reply.channels import ends_in_thought
 from gemkiln.chat.request.messages import Images, Messages, given_file, read_turns
+from gemkiln.chat.request.options import read_options
 from gemkiln.decoding.filling import Fill
 from gemkiln.decoding.generation import Generation
 from gemkiln.decoding.reading import Read
 from gemkiln.decoding.task import Request, Task
-from gemkiln.errors import BusyError, GemkilnError, RequestError
+from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Filling, Load, Reading, Reply
 from gemkiln.media.attachments import Attachment
 from gemkiln.media.image_files import ImageSource
-from gemkiln.options import FILE_OPTIONS, FILL_OPTIONS, READ_OPTIONS, Mode, Options, read_options
+from gemkiln.options import FILE_OPTIONS, FILL_OPTIONS, READ_OPTIONS, Mode, Options
 from gemkiln.runner.runner import Runner
+from gemkiln.scheduler.memory.fitting import fitted_plan
 from gemkiln.scheduler.memory.plan import DEFAULT_CHUNK_TOKENS, MemoryPlan
 from gemkiln.scheduler.scheduler import Scheduler
+from gemkiln.store.names import STARTER
+from gemkiln.store.opening import open_bundle
 
 DEFAULT_QUEUE = 64
+# Prompts that are built at once for asyncio callers. Each may hold a large picture, decoded.
+PROMPT_BUILDERS = 4
 
 
 class Appliance:
@@ -64,7 +71,8 @@ class Appliance:
         )
         _check_counts(0, max_queue=max_queue)
         _check_memory(cache_bits, memory_gb)
-        bundle, self.device_reason = open_for(model, device)
+        bundle = open_bundle(model, starter_target=target_for(device))
+        self.device_reason = device_reason(bundle, device, made_for_device=model == STARTER)
         self._bundle, self.device = bundle, bundle.manifest.target
         if context and context > bundle.model.text.max_context:
             raise GemkilnError(
@@ -81,13 +89,19 @@ class Appliance:
         )
         self._prompts = PromptBuilder(bundle)
         self._guides = Guides(self._prompts.vocabulary, bundle.model)
-        runner = self._open_runner(bundle, self._plan, threads or default_threads())
+        runner = self._open_runner(bundle, self._plan, threads or usable_cores())
         self._scheduler = Scheduler(runner, self._plan, max_queue)
+        self._builders = ThreadPoolExecutor(PROMPT_BUILDERS, "gemkiln prompt")
         self._close = weakref.finalize(self, self._scheduler.close)
 
     @property
     def name(self) -> str:
         return self._bundle.folder.name
+
+    @property
+    def folder(self) -> Path:
+        """The bundle's folder."""
+        return self._bundle.folder
 
     @property
     def context(self) -> int:
@@ -109,6 +123,15 @@ class Appliance:
         return self._bundle.manifest.drafter is not None
 
     @property
+    def has_vision(self) -> bool:
+        return self._bundle.model.vision is not None
+
+    @property
+    def closed(self) -> bool:
+        """True after `close`, and after a fault from which the model cannot go on."""
+        return self._scheduler.closed
+
+    @property
     def load(self) -> Load:
         return self._scheduler.load
 
@@ -126,9 +149,9 @@ class Appliance:
         A bad request raises here, before the first event is asked for.
         """
         request = self._request(prompt, images, self._options(options))
-        vocabulary, guide = self._prompts.vocabulary, self._guide(request)
+        chat_format, guide = self._prompts.chat_format, self._guide(request)
         return self._submit(
-            Generation(request, vocabulary, self.context, guide, has_drafter=self.has_drafter)
+            Generation(request, chat_format, self.context, guide, has_drafter=self.has_drafter)
         )
 
     def chat_many(
@@ -160,6 +183,30 @@ class Appliance:
         """Completes a text whose gaps are marked as [___], as the model's answer to `prompt`."""
         return result_of(self._start_fill(text, prompt, images, options), Filling)
 
+    async def achat(self, prompt: Messages, images: Images = None, **options: Any) -> Reply:
+        """`chat` for asyncio. Cancelling it ends the work, as with `aread` and `afill`."""
+        return await awaited_result(await self.astream(prompt, images, **options), Reply)
+
+    async def astream(self, prompt: Messages, images: Images = None, **options: Any) -> Stream:
+        """`stream`, with the prompt built off the event loop."""
+        return await self._off_the_loop(partial(self.stream, prompt, images, **options))
+
+    async def aread(
+        self, text: str, questions: Questions, images: Images = None, **options: Any
+    ) -> Reading:
+        start = partial(self._start_read, text, questions, images, options)
+        return await awaited_result(await self._off_the_loop(start), Reading)
+
+    async def afill(
+        self,
+        text: str | Parts,
+        prompt: Messages | None = None,
+        images: Images = None,
+        **options: Any,
+    ) -> Filling:
+        start = partial(self._start_fill, text, prompt, images, options)
+        return await awaited_result(await self._off_the_loop(start), Filling)
+
     def attach(self, file: ImageSource, name: str = "", **options: Any) -> Attachment:
         """Reads a picture, a PDF or a text file, and shows what the model will get of it."""
         given = replace(given_file(file, "The call"), may_be_text=True, given_name=str(name))
@@ -188,7 +235,17 @@ class Appliance:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The next three are also for the server, which must be able to end a `read` or a `fill`.
+    async def _off_the_loop(self, start: Callable[[], Stream]) -> Stream:
+        def abandon(started: Future[Stream]) -> None:
+            if not (started.cancelled() or started.exception()):
+                started.result().close()
+
+        starting = self._builders.submit(start)
+        try:
+            return await asyncio.wrap_future(starting)
+        except asyncio.CancelledError:
+            starting.add_done_callback(abandon)
+            raise
 
     def _start_read(
         self, text: str, questions: Questions, images: Images, options: Mapping[str, Any]
@@ -198,7 +255,7 @@ class Appliance:
             raise RequestError("The text to read must be a string, which may be empty.")
         given = {name: value for name, value in options.items() if value is not None}
         chosen, asked = read_options({"seed": 0} | given, READ_OPTIONS), read_questions(questions)
-        sheet = answer_sheet(asked, self._prompts.vocabulary)
+        sheet = answer_sheet(asked, self._prompts.chat_format)
         request = self._request(request_for(text, asked), images, chosen)
         return self._submit(Read(request, asked, sheet))
 
@@ -207,13 +264,9 @@ class Appliance:
     ) -> Stream:
         self._require_canvas("fill")
         chosen = read_options(options, FILL_OPTIONS)
-        canvas = read_gaps(text, self._prompts.vocabulary)
+        canvas = read_gaps(text, self._prompts.chat_format)
         request = self._request(canvas.request() if prompt is None else prompt, images, chosen)
         return self._submit(Fill(request, canvas, self._prompts.vocabulary))
-
-    def _check_open(self) -> None:
-        with suppress(BusyError):
-            self._scheduler.check_room()
 
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
         return Runner(bundle, plan, threads)
@@ -234,17 +287,16 @@ class Appliance:
             return None
         if request.options.json_schema is not None:
             self._guides.start(value_grammar(request.options.json_schema))
-        vocabulary = self._prompts.vocabulary
-        in_thought = ends_in_thought(request.prompt.ids, vocabulary)
+        chat_format = self._prompts.chat_format
+        in_thought = chat_format.ends_in_thought(request.prompt.ids)
         return self._guides.start(
-            reply_grammar(request.options, vocabulary.markers, in_thought=in_thought)
+            reply_grammar(request.options, chat_format, in_thought=in_thought)
         )
 
     def _require_canvas(self, call: str) -> None:
         if "diffusion" not in self.modes:
             raise RequestError(
-                f"{call} works on a canvas, and this model is a Gemma 4, which has none. "
-                "Use chat, or a DiffusionGemma."
+                f"{call} works on a canvas, and this model has none. Use chat, or a DiffusionGemma."
             )
 
     def _request(self, prompt: Messages, images: Images, options: Options) -> Request:
@@ -261,7 +313,7 @@ def _check_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():
         if not (isinstance(count, int) and count >= least):
             raise GemkilnError(
-                f"{name}={count!r} cannot be used. Give a whole number from {least} up."
+                f"{name}={count!r} cannot be used. Give a whole number from {least} up.", param=name
             )
 
 

@@ -1,5 +1,6 @@
 """Runs a batch of requests a few at a time, so that it fills the slots but not the queue."""
 
+import copy
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -49,4 +50,4 @@ def _outcome(stream: Stream | GemkilnError) -> Reply | GemkilnError:
 
 def _bare(error: GemkilnError) -> GemkilnError:
     """Without its traceback and cause, which hold the request's pictures."""
-    return type(error)(*error.args)
+    return copy.copy(error)

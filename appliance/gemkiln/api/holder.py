@@ -9,28 +9,32 @@ from typing import Any
 
 from gemkiln.api.appliance import Appliance
 from gemkiln.backends.machine import Memory, measure_memory
-from gemkiln.bundle.folder import open_bundle
 from gemkiln.errors import GemkilnError
 from gemkiln.events import Load
 from gemkiln.store.catalogue import list_models
-from gemkiln.store.names import STARTER, find_model, remember, remove_model
+from gemkiln.store.last_used import remember
+from gemkiln.store.names import STARTER, find_model, remove_model
+from gemkiln.store.opening import open_bundle
 
-Companion = Callable[[Appliance], AbstractContextManager[object]]
+# Gives a context that stays entered for as long as that model is loaded.
+LoadHook = Callable[[Appliance], AbstractContextManager[object]]
 
 
 class NoModelError(GemkilnError):
     """The server is between two models."""
 
+    code = "model_not_loaded"
 
-class Host:
-    """It owns the appliance. `device` and `settings` are for those that it opens later."""
+
+class ModelHolder:
+    """Owns the served appliance. `device` and `settings` are for those that it opens later."""
 
     def __init__(self, appliance: Appliance, device: str = "auto", **settings: Any) -> None:
         self._appliance: Appliance | None = appliance
         self._device, self._settings = device, settings
         self._absence = ""
-        self._companions: list[Companion] = []
-        self._accompanied = ExitStack()
+        self._hooks: list[LoadHook] = []
+        self._entered_hooks = ExitStack()
         self._switching = threading.Lock()
         self._closed = False
 
@@ -48,10 +52,10 @@ class Host:
     def slots(self) -> int:
         return appliance.slots if (appliance := self._appliance) else 0
 
-    def accompany(self, companion: Companion) -> None:
-        """Enters `companion` for as long as each model is loaded."""
-        self._companions.append(companion)
-        self._accompanied.enter_context(companion(self.appliance))
+    def while_loaded(self, hook: LoadHook) -> None:
+        """Enters `hook` for as long as each model is loaded."""
+        self._hooks.append(hook)
+        self._entered_hooks.enter_context(hook(self.appliance))
 
     def memory(self) -> Memory:
         return measure_memory()
@@ -72,7 +76,7 @@ class Host:
             raise GemkilnError("Another model is being loaded. Wait for it.")
         try:
             open_bundle(name)  # a damaged one must not cost the one that works
-            earlier = self._appliance and self._appliance._bundle.folder
+            earlier = self._appliance and self._appliance.folder
             self._unload(f"{name} is being loaded. Try again in a moment.")
             try:
                 self._load(name)
@@ -88,7 +92,7 @@ class Host:
 
     def close(self) -> None:
         self._closed = True
-        self._accompanied.close()
+        self._entered_hooks.close()
         if appliance := self._appliance:
             appliance.close()
 
@@ -97,12 +101,12 @@ class Host:
         if appliance is None or name == STARTER:
             return bool(appliance and appliance.name == STARTER)
         with suppress(GemkilnError, OSError):
-            return find_model(name).samefile(appliance._bundle.folder)
+            return find_model(name).samefile(appliance.folder)
         return False
 
     def _unload(self, absence: str) -> None:
         appliance, self._absence, self._appliance = self._appliance, absence, None
-        self._accompanied.close()
+        self._entered_hooks.close()
         if appliance:
             appliance.close()
         gc.collect()  # the next plan is made from the memory that is available
@@ -112,7 +116,7 @@ class Host:
         if context := settings.get("context"):
             settings["context"] = min(context, open_bundle(model).model.text.max_context)
         self._appliance = appliance = Appliance(model, self._device, **settings)
-        for companion in self._companions:
-            self._accompanied.enter_context(companion(appliance))
+        for hook in self._hooks:
+            self._entered_hooks.enter_context(hook(appliance))
         if self._closed:
             self.close()

@@ -1,41 +1,18 @@
 """What the runner needs of a device: graphs that run there, and tensors that stay there."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends.cuda.arrays import DeviceArray
 from gemkiln.backends.sessions import Session, run_options
+from gemkiln.backends.tensors import ELEMENTS, DeviceTensor, Tensor, Tensors
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import Element, Port, Signature
 from gemkiln.bundle.manifest import Target
-
-# `np.asarray` brings one to the host, and costs nothing if it is there.
-Tensor = NDArray[Any] | DeviceArray
-Tensors = Mapping[str, Tensor]
-
-DTYPES: dict[Element, np.dtype[Any]] = {
-    element: np.dtype(name)
-    for element, name in {
-        Element.FLOAT: np.float32,
-        Element.INT8: np.int8,
-        Element.UINT8: np.uint8,
-        Element.INT32: np.int32,
-        Element.UINT64: np.uint64,
-        Element.BFLOAT16: ml_dtypes.bfloat16,
-    }.items()
-}
-ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
-
-
-def host_rows(tensor: Tensor) -> Iterator[NDArray[Any]]:
-    """No row leaves the device before it is asked for."""
-    return (np.asarray(tensor[row]) for row in range(len(tensor)))
 
 
 class Graph:
@@ -88,7 +65,7 @@ class Graph:
             (self._binding.bind_output, outputs),
         ):
             for name, tensor in tensors.items():
-                address = tensor.address if isinstance(tensor, DeviceArray) else tensor.ctypes.data
+                address = tensor.address if isinstance(tensor, DeviceTensor) else tensor.ctypes.data
                 element = int(ELEMENTS[tensor.dtype])
                 bind(name, self._engine.device, 0, element, tensor.shape, address)
 

@@ -1,11 +1,7 @@
 """Opens graphs in ONNX Runtime, with our operators and without its telemetry."""
 
-import ctypes
 import os
-from collections.abc import Callable, Sequence
-from functools import cache
-from importlib import resources
-from itertools import count, takewhile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +10,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime as onnxruntime  # others take it from here, with that set
 
-from gemkiln.backends.machine import usable_cores
-from gemkiln.bundle.contract import IR_VERSION, OPSETS, STOCK_DOMAIN, Port, Signature
+from gemkiln.backends.library import instruction_set, library_path, shortcuts
+from gemkiln.bundle.contract import Port, Signature
 from gemkiln.bundle.manifest import damaged
 from gemkiln.errors import GemkilnError
 
@@ -24,54 +20,7 @@ onnxruntime.disable_telemetry_events()
 
 Session = Any
 RUNTIME_VERSION: str = onnxruntime.__version__
-LIBRARY = "libgemkiln_ops.so"
 FATAL_ONLY = 4
-
-
-@cache
-def library_path() -> str:
-    library = resources.files("gemkiln.backends") / LIBRARY
-    if not library.is_file():
-        raise GemkilnError(f"{LIBRARY} was not built. Install gemkiln again with pip.")
-    return str(library)
-
-
-@cache
-def instruction_sets() -> tuple[str, ...]:
-    """The kernels that this processor can run, fastest first."""
-    return listed_by_library("gemkiln_instruction_set")
-
-
-def listed_by_library(function: str) -> tuple[str, ...]:
-    name_at = getattr(ctypes.CDLL(library_path()), function)
-    name_at.argtypes, name_at.restype = [ctypes.c_size_t], ctypes.c_char_p
-    return tuple(name.decode() for name in takewhile(bool, map(name_at, count())))
-
-
-def instruction_set() -> str:
-    wanted = os.environ.get("GEMKILN_ISA") or instruction_sets()[0]
-    if wanted not in instruction_sets():
-        raise GemkilnError(
-            f"This processor cannot run GEMKILN_ISA={wanted}. "
-            f"Unset it, or choose one of {', '.join(instruction_sets())}."
-        )
-    return wanted
-
-
-def shortcuts() -> str:
-    """The setting that the operators will read."""
-    wanted, known = os.environ.get("GEMKILN_SHORTCUTS"), listed_by_library("gemkiln_shortcut")
-    if wanted and wanted not in ("all", "none") and not set(wanted.split(",")) <= set(known):
-        raise GemkilnError(
-            f"GEMKILN_SHORTCUTS={wanted} is not understood. "
-            f"Unset it, or give all, none, or a list from {','.join(known)}."
-        )
-    return wanted or "default"
-
-
-def default_threads() -> int:
-    """Left to choose, ONNX Runtime ignores our affinity and our cgroup."""
-    return usable_cores()
 
 
 def run_options() -> Any:
@@ -82,6 +31,7 @@ def run_options() -> Any:
 
 def session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
+    # Left to choose, ONNX Runtime would ignore our affinity and our cgroup.
     options.intra_op_num_threads = threads
     options.log_severity_level = FATAL_ONLY  # failures reach us as exceptions
     # The graphs are already in their final form, and a fused stock kernel could make a row's
@@ -127,33 +77,6 @@ def open_graph(path: Path, signature: Signature, create: Callable[[Path], Sessio
     _check_ports(path, signature.inputs, session.get_inputs())
     _check_ports(path, signature.outputs, session.get_outputs())
     return session
-
-
-def small_graph(nodes: Sequence[Any], signature: Signature, weights: Sequence[Any] = ()) -> bytes:
-    """One that is made at run time, from onnx's nodes and tensors."""
-    from onnx import helper  # slow, and a server on the CPU may never need it
-
-    inputs, outputs = (
-        [helper.make_tensor_value_info(port.name, port.element, port.shape) for port in ports]
-        for ports in (signature.inputs, signature.outputs)
-    )
-    model = helper.make_model(
-        helper.make_graph(nodes, "small", inputs, outputs, weights),
-        ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid(*o) for o in (*OPSETS.items(), (STOCK_DOMAIN, 1))],
-    )
-    return bytes(model.SerializeToString())
-
-
-def retyped_graph(path: Path, signature: Signature) -> bytes:
-    import onnx  # slow
-
-    model = onnx.load_model(path, load_external_data=False)
-    due = {port.name: port for port in (*signature.inputs, *signature.outputs)}
-    for declared in (*model.graph.input, *model.graph.output):
-        if port := due.get(declared.name):
-            declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(port.element, port.shape))
-    return bytes(model.SerializeToString())
 
 
 def _check_ports(path: Path, due: tuple[Port, ...], declared: list[Any]) -> None:

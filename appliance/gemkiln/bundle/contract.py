@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from gemkiln.bundle.manifest import Precision, Target
-from gemkiln.bundle.model import Assistant, Attention, LayerKind, Model, TextModel
+from gemkiln.bundle.model import Assistant, Attention, LayerKind, TextModel, VisionModel
 
 DOMAIN = "ai.gemkiln"
 OPSETS = {"": 23, DOMAIN: 1}
@@ -15,6 +15,8 @@ OPSETS = {"": 23, DOMAIN: 1}
 STOCK_DOMAIN = "com.microsoft"
 IR_VERSION = 11
 PAGE_TOKENS = 64
+# In a page table, an entry whose page has been freed or was never taken.
+NO_PAGE = -1
 DRAW_BLOCK = 512
 NOISE_KEY = 0x9E3C6B5AD7F41A2B
 # The inputs that share a scale in QMoE, and the multiple of which its widths must be.
@@ -120,6 +122,7 @@ def backbone(text: TextModel, cache: Element, target: Target = "cpu") -> Signatu
     caches = [
         port for index, layer in enumerate(text.layers) for port in cache_ports(index, layer, cache)
     ]
+    routes = Port("routes", Element.INT32, (len(text.layers), "rows", text.experts_per_token))
     return Signature(
         inputs=(
             *(Port(name, Element.INT32, ("rows",)) for name in per_row),
@@ -131,7 +134,7 @@ def backbone(text: TextModel, cache: Element, target: Target = "cpu") -> Signatu
         ),
         outputs=(
             Port("hidden", activations(target), ("rows", text.width)),
-            Port("routes", Element.INT32, (len(text.layers), "rows", text.experts_per_token)),
+            *([routes] if text.experts else []),
             *(Port(updated(port.name), port.element, port.shape) for port in caches),
         ),
     )
@@ -218,11 +221,11 @@ def assistant(
     )
 
 
-def vision(model: Model, target: Target = "cpu") -> Signature:
+def vision(text: TextModel, tower: VisionModel, target: Target = "cpu") -> Signature:
     return Signature(
         inputs=(
-            Port("pixels", Element.FLOAT, ("patches", 3 * model.vision.patch_size**2)),
+            Port("pixels", Element.FLOAT, ("patches", 3 * tower.patch_size**2)),
             Port("patch_positions", Element.INT32, ("patches", 2)),
         ),
-        outputs=(Port("soft_tokens", activations(target), ("tokens", model.text.width)),),
+        outputs=(Port("soft_tokens", activations(target), ("tokens", text.width)),),
     )

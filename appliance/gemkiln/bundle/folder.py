@@ -4,12 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemkiln.bundle.contract import Element
-from gemkiln.bundle.manifest import EMBEDDING_FILE, MODEL_FILE, Manifest, Target, read_manifest
+from gemkiln.bundle.manifest import EMBEDDING_FILE, Manifest
 from gemkiln.bundle.model import Model
-from gemkiln.errors import BundleError
-from gemkiln.store.integrity import check_files
-from gemkiln.store.names import STARTER, find_model
-from gemkiln.store.starter import starter_bundle
 
 
 @dataclass(frozen=True)
@@ -24,24 +20,3 @@ class Bundle:
         weights = self.model.text.vocabulary * self.model.text.width
         wide = self.manifest.files[EMBEDDING_FILE].size >= 4 * weights
         return Element.FLOAT if wide else Element.BFLOAT16
-
-
-def open_bundle(
-    model: str | Path,
-    *,
-    trust_stamps: bool = True,
-    with_drafter: bool = True,
-    starter_target: Target = "cpu",
-) -> Bundle:
-    try:
-        folder = starter_bundle(starter_target) if model == STARTER else find_model(model)
-        manifest = read_manifest(folder)
-        manifest = manifest if with_drafter else manifest.without_drafter()
-        check_files(folder, manifest, trust_stamps=trust_stamps)
-        description = Model.model_validate_json((folder / MODEL_FILE).read_bytes())
-    except OSError as error:
-        raise BundleError(
-            f"Cannot read {error.filename or model}: {error.strerror}. "
-            "Check the path, the disk and the permissions."
-        ) from error
-    return Bundle(folder.resolve(), manifest, description)

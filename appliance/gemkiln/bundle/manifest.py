@@ -12,9 +12,9 @@ from gemkiln.errors import BundleError
 Precision = Literal["q4", "q8", "full"]
 Target = Literal["cpu", "cuda"]
 
-# A bundle gets the first version that can describe it, so that as many readers as possible open it.
-FORMAT_VERSIONS: dict[Target, int] = {"cpu": 2, "cuda": 3}
-FORMAT_VERSION = max(FORMAT_VERSIONS.values())
+# It only keeps an older gemkiln from misreading a bundle. What a bundle holds is told by its files
+# and its graphs' inputs, since a new drafter raises the version of an older bundle too.
+FORMAT_VERSION = 4
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.json"
@@ -25,16 +25,12 @@ HEAD_FILE = "head.onnx"
 VISION_FILE = "vision.onnx"
 NEXT_TOKEN_FILE = "next_token.onnx"
 EMBEDDING_FILE = "embedding.weights"
-WEIGHT_FILES = (EMBEDDING_FILE, "backbone.weights", "vision.weights")
+BACKBONE_WEIGHTS_FILE, VISION_WEIGHTS_FILE = "backbone.weights", "vision.weights"
 REQUIRED_FILES = (
     *(MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE),
-    *(BACKBONE_FILE, HEAD_FILE, VISION_FILE),
-    *WEIGHT_FILES,
+    *(BACKBONE_FILE, HEAD_FILE, EMBEDDING_FILE, BACKBONE_WEIGHTS_FILE),
 )
-TARGET_FILES: dict[Target, tuple[str, ...]] = {
-    "cpu": REQUIRED_FILES,
-    "cuda": (*REQUIRED_FILES, NEXT_TOKEN_FILE),
-}
+VISION_FILES = (VISION_FILE, VISION_WEIGHTS_FILE)
 DRAFTER_FILES = DRAFTER_MODEL_FILE, DRAFTER_GRAPH_FILE, DRAFTER_WEIGHTS_FILE = (
     "drafter.json",
     "drafter.onnx",
@@ -70,12 +66,22 @@ class Manifest(Record):
     source: Source
     target: Target
     precision: Precision
+    has_vision: bool = True
     drafter: DrafterEntry | None = None
     files: dict[FileName, Checksum]
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
+
+    @property
+    def required_files(self) -> tuple[str, ...]:
+        return (
+            *REQUIRED_FILES,
+            *(VISION_FILES if self.has_vision else ()),
+            *((NEXT_TOKEN_FILE,) if self.target == "cuda" else ()),
+            *(DRAFTER_FILES if self.drafter else ()),
+        )
 
     def without_drafter(self) -> "Manifest":
         files = {name: file for name, file in self.files.items() if name not in DRAFTER_FILES}
@@ -108,7 +114,7 @@ def read_manifest(folder: Path) -> Manifest:
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"])) or "content"
         raise damaged(folder, f"{MANIFEST_FILE} has no valid {field}") from None
-    for name in (*TARGET_FILES[manifest.target], *(DRAFTER_FILES if manifest.drafter else ())):
+    for name in manifest.required_files:
         if name not in manifest.files:
             raise damaged(folder, f"{MANIFEST_FILE} does not list {name}")
     return manifest

@@ -1,11 +1,19 @@
 """What a bundle records about its model, independent of the target it was lowered for."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 LayerKind = Literal["sliding", "global"]
 Architecture = Literal["diffusion_gemma", "gemma4"]
+ChatFormatName = Literal["gemma"]
 
 
 class Record(BaseModel):
@@ -31,12 +39,14 @@ class Attention(Record):
 
 
 class TextModel(Record):
+    """A dense model has no `experts`."""
+
     vocabulary: PositiveInt
     width: PositiveInt
     mlp_width: PositiveInt
-    experts: PositiveInt
-    experts_per_token: PositiveInt
-    expert_width: PositiveInt
+    experts: NonNegativeInt = 0
+    experts_per_token: NonNegativeInt = 0
+    expert_width: NonNegativeInt = 0
     layers: tuple[Attention, ...]
     window: PositiveInt
     max_context: PositiveInt
@@ -67,10 +77,12 @@ class VisionModel(Record):
 
 
 class Tokens(Record):
+    """A model without a vision tower has no image tokens."""
+
     end: tuple[int, ...]
-    image: int
-    image_start: int
-    image_end: int
+    image: int | None = None
+    image_start: int | None = None
+    image_end: int | None = None
     template_names: dict[str, str]
 
 
@@ -87,14 +99,20 @@ class Denoising(Record):
 
 
 class Model(Record):
+    architecture: Architecture
+    chat_format: ChatFormatName = "gemma"
     text: TextModel
-    vision: VisionModel
+    vision: VisionModel | None
     tokens: Tokens
     denoising: Denoising | None
 
-    @property
-    def architecture(self) -> Architecture:
-        return "diffusion_gemma" if self.denoising else "gemma4"
+    @model_validator(mode="before")
+    @classmethod
+    def _with_architecture(cls, fields: Any) -> Any:
+        """Before format 4 only the manifest named it, and only DiffusionGemma denoised."""
+        if not isinstance(fields, dict):
+            return fields
+        return {"architecture": "diffusion_gemma" if fields.get("denoising") else "gemma4"} | fields
 
 
 class Centroids(Record):

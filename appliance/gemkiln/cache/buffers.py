@@ -1,20 +1,25 @@
 """The memory of the target's keys and values, which graphs read and write in place."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from gemkiln.backends.engine import Engine
 from gemkiln.bundle import contract
-from gemkiln.bundle.model import LayerKind
-from gemkiln.scheduler.memory.plan import MemoryPlan
+from gemkiln.bundle.model import LayerKind, TextModel
 
 
-class Cache:
-    def __init__(self, plan: MemoryPlan, engine: Engine) -> None:
-        self.element = plan.cache_element
+class CacheBuffers:
+    def __init__(
+        self,
+        text: TextModel,
+        pages: Mapping[LayerKind, int],
+        element: contract.Element,
+        engine: Engine,
+    ) -> None:
+        self.element = element
         self.buffers: dict[str, Any] = {}
         self._kinds: dict[str, LayerKind] = {}
-        pages = plan.pages
-        for index, layer in enumerate(plan.model.text.layers):
+        for index, layer in enumerate(text.layers):
             for port in contract.cache_ports(index, layer, self.element):
                 shape = (pages[layer.kind], *map(int, port.shape[1:]))
                 self.buffers[port.name] = engine.reserve(shape, self.element)

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from gemkiln.bundle.contract import PAGE_TOKENS
+from gemkiln.bundle.contract import NO_PAGE, PAGE_TOKENS
 from gemkiln.bundle.model import LayerKind, TextModel
 
-NO_PAGE = -1
 # Sliding layers hold this much beyond the window, so that a remembered prompt also serves one that
 # parts from it a little earlier, such as at another question about the same text.
 REWIND_TOKENS = 128

@@ -12,6 +12,7 @@ import typer
 from gemkiln.api.appliance import Appliance
 from gemkiln.api.batches import replies_in_order
 from gemkiln.api.stream import Stream
+from gemkiln.chat.request.options import read_options
 from gemkiln.cli.choice import (
     CacheBitsOption,
     ContextOption,
@@ -23,26 +24,18 @@ from gemkiln.cli.choice import (
     open_model,
 )
 from gemkiln.cli.console import progress_bar
+from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
-    CanvasLengthOption,
-    DraftTokensOption,
-    MaxStepsOption,
-    MaxTokensOption,
-    ModeOption,
-    SeedOption,
-    TemperatureOption,
-    ThinkingOption,
-    TopKOption,
-    TopPOption,
     decoded,
     with_piped,
 )
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Reply
-from gemkiln.options import read_options
+from gemkiln.options import CHAT_OPTIONS
 from gemkiln.paths import user_path
 
 
+@with_option_flags(CHAT_OPTIONS)
 def batch(
     model: ModelArgument = None,
     source: Annotated[
@@ -54,16 +47,8 @@ def batch(
             "--jsonl", help="Each line is JSON: a prompt, or an object with one and its options."
         ),
     ] = False,
-    thinking: ThinkingOption = False,
-    max_tokens: MaxTokensOption = None,
-    max_steps: MaxStepsOption = None,
-    canvas_length: CanvasLengthOption = None,
-    mode: ModeOption = None,
-    draft_tokens: DraftTokensOption = None,
-    temperature: TemperatureOption = None,
-    top_k: TopKOption = None,
-    top_p: TopPOption = None,
-    seed: SeedOption = None,
+    *,
+    options: dict[str, Any],
     device: DeviceOption = "auto",
     context: ContextOption = None,
     slots: SlotsOption = None,
@@ -72,18 +57,6 @@ def batch(
     threads: ThreadsOption = None,
 ) -> None:
     """Answer many prompts, several at once. Prints a line of JSON for each, in order."""
-    options = {
-        "thinking": thinking,
-        "max_tokens": max_tokens,
-        "max_steps": max_steps,
-        "canvas_length": canvas_length,
-        "mode": mode,
-        "draft_tokens": draft_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "seed": seed,
-    }
     read_options(options)  # mistakes show before the model loads
     text = _read(source) if source else with_piped(None, wait=True) or ""
     lines = {

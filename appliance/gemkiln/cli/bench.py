@@ -13,10 +13,10 @@ from typing import Annotated, Any
 import typer
 from filelock import FileLock, Timeout
 
-from gemkiln.api.appliance import Appliance
-from gemkiln.api.loading import target_for
-from gemkiln.backends.cuda.gpu import find_gpu
-from gemkiln.backends.sessions import default_threads, instruction_set, shortcuts
+from gemkiln.backends.choice import target_for
+from gemkiln.backends.cuda import gpu
+from gemkiln.backends.library import instruction_set, shortcuts
+from gemkiln.backends.machine import usable_cores
 from gemkiln.bundle.manifest import GENERATED, Target
 from gemkiln.cli.choice import DeviceOption, ModelArgument, ThreadsOption, choose_model
 from gemkiln.cli.console import JsonOption, progress_bar, say
@@ -84,21 +84,21 @@ def bench(
                 "model": appliance.name,
                 "device": appliance.device,
                 **_hardware(appliance),
-                "threads": threads or default_threads(),
+                "threads": threads or usable_cores(),
                 "load_seconds": round(time.perf_counter() - started, 2),
             }
             say(appliance.device_reason, "dim")
             say("Measuring")
             first = mode or appliance.modes[0]
             figures |= time_prompt(appliance, first, prompt_tokens, steps)
-            if first == "diffusion" and appliance._bundle.manifest.source.name == GENERATED:
+            if first == "diffusion" and appliance.bundle.manifest.source.name == GENERATED:
                 figures |= project_replies(figures)
             elif first == "diffusion":
                 longest = max(tokens, figures["canvas_length"])
                 figures |= time_replies(appliance, prompt or PROMPTS, longest)
             if first == "autoregressive" or (mode is None and (appliance.has_drafter or prompt)):
                 figures |= time_decoding(appliance, prompt or PROMPTS, tokens, draft_tokens)
-            if appliance.device == "cuda" and (memory := find_gpu().own_memory()):
+            if appliance.device == "cuda" and (memory := gpu.find_gpu().own_memory()):
                 figures["gpu_memory_in_use_gb"] = round((memory.total - memory.available) / 1e9, 2)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     figures["peak_memory_gb"] = round(peak * (1 if sys.platform == "darwin" else 1024) / 1e9, 2)
@@ -109,11 +109,11 @@ def bench(
         print(f"{name.replace('_', ' '):<28}{value}")
 
 
-def _hardware(appliance: Appliance) -> dict[str, Any]:
-    if not isinstance(plan := appliance._plan, CudaPlan):
+def _hardware(appliance: TimedAppliance) -> dict[str, Any]:
+    if not isinstance(plan := appliance.plan, CudaPlan):
         return {"kernels": instruction_set(), "shortcuts": shortcuts()}
     return {
-        "gpu": find_gpu().describe(),
+        "gpu": gpu.find_gpu().describe(),
         "kernels": ", ".join(plan.kernels) or "none",
         "cuda_graphs": plan.cuda_graphs,
         "planned_memory_gb": round(plan.total / 1e9, 2),

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gemkiln.api.appliance import Appliance
+from gemkiln.chat.request.options import read_options
 from gemkiln.cli.choice import (
     CacheBitsOption,
     ContextOption,
@@ -21,20 +22,9 @@ from gemkiln.cli.choice import (
     served_model,
 )
 from gemkiln.cli.console import say
+from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
-    CanvasLengthOption,
-    DraftTokensOption,
     ImageOption,
-    ImageTokensOption,
-    MaxStepsOption,
-    MaxTokensOption,
-    ModeOption,
-    SeedOption,
-    StripTokensOption,
-    TemperatureOption,
-    ThinkingOption,
-    TopKOption,
-    TopPOption,
     json_file,
     parts_of,
     pictures_of,
@@ -43,13 +33,14 @@ from gemkiln.cli.inputs import (
 from gemkiln.cli.printer import ReplyPrinter
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Reply
-from gemkiln.options import read_options
+from gemkiln.options import CHAT_OPTIONS
 from gemkiln.paths import user_path
 from gemkiln.server.client import RemoteAppliance
 
 HELP = "/file FILE attaches a file, /new starts over, /exit leaves. Ctrl-C stops a reply."
 
 
+@with_option_flags(CHAT_OPTIONS)
 def chat(
     model: ModelArgument = None,
     prompt: Annotated[
@@ -61,21 +52,8 @@ def chat(
     ] = None,
     device: DeviceOption = "auto",
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    thinking: ThinkingOption = False,
-    image_tokens: ImageTokensOption = 280,
-    strip_tokens: StripTokensOption = None,
-    max_tokens: MaxTokensOption = None,
-    max_steps: MaxStepsOption = None,
-    canvas_length: CanvasLengthOption = None,
-    truncate: Annotated[
-        bool, typer.Option("--truncate", help="Drop the oldest turns when the context is full.")
-    ] = False,
-    mode: ModeOption = None,
-    draft_tokens: DraftTokensOption = None,
-    temperature: TemperatureOption = None,
-    top_k: TopKOption = None,
-    top_p: TopPOption = None,
-    seed: SeedOption = None,
+    *,
+    options: dict[str, Any],
     schema: Annotated[Path | None, typer.Option(help="A JSON Schema file for the answers.")] = None,
     local: Annotated[
         bool, typer.Option("--local", help="Load the model even if a server has it.")
@@ -86,22 +64,8 @@ def chat(
     threads: ThreadsOption = None,
 ) -> None:
     """Chat in the terminal. Piped input is answered as one message, followed by any -p."""
-    options = {
-        "thinking": thinking,
-        "image_tokens": image_tokens,
-        "strip_tokens": strip_tokens,
-        "max_tokens": max_tokens,
-        "max_steps": max_steps,
-        "canvas_length": canvas_length,
-        "truncate": truncate,
-        "mode": mode,
-        "draft_tokens": draft_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "seed": seed,
-        "schema": schema and json_file(schema),
-    }
+    if schema:
+        options["schema"] = json_file(schema)
     read_options(options)  # mistakes show before the model loads
     attached = [{"type": "image", "image": picture} for picture in pictures_of(image)]
     attached += [part for path in file or () for part in parts_of(path)]

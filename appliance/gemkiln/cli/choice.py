@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from gemkiln.api.appliance import Appliance
-from gemkiln.api.loading import usual_target
-from gemkiln.bundle.folder import open_bundle
+from gemkiln.backends.choice import usual_target
 from gemkiln.cli.console import say
 from gemkiln.server.client import RemoteAppliance
 from gemkiln.store import starter
-from gemkiln.store.names import STARTER, default_model, find_model, remember
+from gemkiln.store.last_used import default_model, remember
+from gemkiln.store.names import STARTER, find_model
+from gemkiln.store.opening import open_bundle
 
 ModelArgument = Annotated[
     str | None,

@@ -9,16 +9,17 @@ from typing import Any, get_args
 
 from rich.filesize import decimal
 
-from gemkiln.api.loading import gpu_or_error, least_plan, room_for
-from gemkiln.backends import sessions
+from gemkiln.backends import library, sessions
+from gemkiln.backends.choice import gpu_or_error
 from gemkiln.backends.cuda import selftest
 from gemkiln.backends.cuda.gpu import Gpu, NoGpuError
-from gemkiln.backends.machine import measure_memory
+from gemkiln.backends.machine import measure_memory, usable_cores
 from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.cli.console import JsonOption, print_table
 from gemkiln.errors import GemkilnError
 from gemkiln.paths import home
-from gemkiln.store.names import default_model
+from gemkiln.scheduler.memory.fitting import least_plan, room_for
+from gemkiln.store.last_used import default_model
 
 # A shard of 5 GB, and as much again kept for later ones. `pull --dry-run` has the exact figure.
 PULL_ROOM = 10**10
@@ -34,8 +35,8 @@ def doctor(as_json: JsonOption = False) -> None:
     target: Target = "cuda" if isinstance(gpu, Gpu) else "cpu"
     try:
         built = selftest.kernel_build()
-        kernels["available"] = sessions.instruction_sets()
-        kernels["instruction_set"] = sessions.instruction_set()
+        kernels["available"] = library.instruction_sets()
+        kernels["instruction_set"] = library.instruction_set()
         if isinstance(gpu, Gpu):
             checks = [*selftest.built_kernels(), *map(selftest.experts_check, get_args(Precision))]
             faults = selftest.self_test(gpu, checks, anew=True)
@@ -52,7 +53,7 @@ def doctor(as_json: JsonOption = False) -> None:
         "python": platform.python_version(),
         "device": target,
         "architecture": platform.machine(),
-        "threads": sessions.default_threads(),
+        "threads": usable_cores(),
         "gpus": _gpus(),
         "cuda": {"kernels": built, **_cuda(gpu, faults)},
         "kernels": kernels,

@@ -95,7 +95,7 @@ def _bundle_at(source: str, *, must_exist: bool) -> Path | None:
 
 
 def _add_drafter(bundle: Path, source: str) -> None:
-    from gemkiln_export.drafters.adding import add_drafter, find_drafter
+    from gemkiln_export.add_drafter import add_drafter, find_drafter
 
     with progress_bar("Exporting the drafter", in_bytes=True) as update:
         manifest = add_drafter(bundle, find_drafter(source), update)

@@ -1,25 +1,24 @@
 """`gemkiln fill`"""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gemkiln.chat.prompt.gaps import separated
+from gemkiln.chat.request.options import read_options
 from gemkiln.cli.choice import ContextOption, DeviceOption, ModelArgument, ThreadsOption, open_model
 from gemkiln.cli.console import JsonOption, printable, say
+from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
     ImageOption,
-    ImageTokensOption,
-    MaxStepsOption,
-    SeedOption,
-    StripTokensOption,
     pictures_of,
     with_piped,
 )
-from gemkiln.options import read_options
+from gemkiln.options import FILL_OPTIONS
 
 
+@with_option_flags(FILL_OPTIONS)
 def fill(
     model: ModelArgument = None,
     text: Annotated[
@@ -29,22 +28,14 @@ def fill(
         str | None, typer.Option("--prompt", "-p", help="The message that the text answers.")
     ] = None,
     image: ImageOption = None,
-    image_tokens: ImageTokensOption = 280,
-    strip_tokens: StripTokensOption = None,
-    max_steps: MaxStepsOption = None,
-    seed: SeedOption = None,
+    *,
+    options: dict[str, Any],
     device: DeviceOption = "auto",
     context: ContextOption = None,
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Fill the gaps of a text together, and keep the rest as it is."""
-    options = {
-        "image_tokens": image_tokens,
-        "strip_tokens": strip_tokens,
-        "max_steps": max_steps,
-        "seed": seed,
-    }
     if text is None:
         text = (with_piped(None, wait=True) or "").rstrip("\r\n")
     read_options(options), separated(text)  # mistakes show before the model loads

@@ -14,30 +14,13 @@ from gemkiln.cli.console import say
 from gemkiln.errors import RequestError
 from gemkiln.media.image_files import load_pictures
 from gemkiln.media.text_files import read_text
-from gemkiln.options import Mode
+from gemkiln.options import OPTIONS, Mode
 from gemkiln.paths import user_path
 
 PIPE_PATIENCE_SECONDS = 3
 
 ImageOption = Annotated[list[Path] | None, typer.Option(help="A picture or a PDF; repeatable.")]
-ImageTokensOption = Annotated[int, typer.Option(help="70, 140, 280, 560 or 1120 a picture.")]
-StripTokensOption = Annotated[
-    int | None, typer.Option(help="Cut a long picture into strips, of this many tokens in all.")
-]
-ThinkingOption = Annotated[bool, typer.Option("--thinking", help="Think before answering.")]
-MaxTokensOption = Annotated[int | None, typer.Option(help="Most tokens of a reply.")]
-MaxStepsOption = Annotated[int | None, typer.Option(help="Most denoising steps a canvas.")]
-CanvasLengthOption = Annotated[int | None, typer.Option(help="Tokens denoised together.")]
-ModeOption = Annotated[
-    Mode | None, typer.Option(help="Default: diffusion, where the model has it.")
-]
-DraftTokensOption = Annotated[
-    int | None, typer.Option(help="Drafts a round; 0 for none. Default: as many as pay.")
-]
-TemperatureOption = Annotated[float | None, typer.Option(help="0 takes the likeliest token.")]
-TopKOption = Annotated[int | None, typer.Option(help="Draw from this many tokens; 0 for all.")]
-TopPOption = Annotated[float | None, typer.Option(help="Draw from this much probability.")]
-SeedOption = Annotated[int | None, typer.Option(help="Makes replies repeatable.")]
+ModeOption = Annotated[Mode | None, typer.Option(help=OPTIONS["mode"].description)]
 
 
 def pictures_of(paths: list[Path] | None) -> list[Image.Image]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from gemkiln.api.loading import NAMES, least_plan, room_for, usual_target
-from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.backends.choice import NAMES, usual_target
+from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import Manifest, Precision, Target
 from gemkiln.bundle.model import Model
 from gemkiln.cli.console import progress_bar, say
@@ -22,18 +22,14 @@ from gemkiln.cli.export import (
 )
 from gemkiln.errors import BundleError, ExportError
 from gemkiln.paths import user_path
-from gemkiln.store.names import (
-    STARTER,
-    default_model,
-    discard_unfinished_pull,
-    place_for,
-    remember,
-    unfinished_pull,
-)
+from gemkiln.scheduler.memory.fitting import least_plan, room_for
+from gemkiln.store.last_used import default_model, remember
+from gemkiln.store.names import STARTER, discard_unfinished_pull, place_for, unfinished_pull
+from gemkiln.store.opening import open_bundle
 
 if TYPE_CHECKING:
-    from gemkiln_export.hub.drafter import DrafterPull
-    from gemkiln_export.hub.pull import Needs
+    from gemkiln_export.pull.drafter import DrafterPull
+    from gemkiln_export.pull.pull import Needs
 
 PUBLISHED = {
     "diffusiongemma": "google/diffusiongemma-26B-A4B-it",
@@ -117,7 +113,7 @@ class _Drafter:
     def prepare(self, model: Model, precision: Precision, target: Target) -> None:
         if not self._origin:
             return
-        from gemkiln_export.hub.drafter import DrafterPull
+        from gemkiln_export.pull.drafter import DrafterPull
 
         name, on_disk = self._origin
         try:
@@ -159,7 +155,7 @@ def _pull_target(
     for_here: bool,
     dry_run: bool,
 ) -> Manifest:
-    from gemkiln_export.hub.pull import Pull
+    from gemkiln_export.pull.pull import Pull
 
     chosen, fits, earlier_default = precision or "q4", False, default_model()
 
@@ -184,7 +180,7 @@ def _pull_target(
 
 def _origin(source: str) -> tuple[str, bool]:
     """A hub id or an absolute path, and whether it is the latter."""
-    from gemkiln_export.checkpoint.locate import HUB_ID
+    from gemkiln_export.hub.locate import HUB_ID
 
     if source in PUBLISHED:
         return PUBLISHED[source], False

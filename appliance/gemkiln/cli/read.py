@@ -2,25 +2,25 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gemkiln.chat.prompt.questions import read_questions
+from gemkiln.chat.request.options import read_options
 from gemkiln.cli.choice import ContextOption, DeviceOption, ModelArgument, ThreadsOption, open_model
 from gemkiln.cli.console import JsonOption, print_table, printable
+from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
     ImageOption,
-    ImageTokensOption,
-    SeedOption,
-    StripTokensOption,
     pictures_of,
     with_piped,
 )
 from gemkiln.errors import RequestError
-from gemkiln.options import read_options
+from gemkiln.options import READ_OPTIONS
 
 
+@with_option_flags(READ_OPTIONS)
 def read(
     question: Annotated[
         list[str],
@@ -31,9 +31,8 @@ def read(
         str | None, typer.Option(help="What they are about, after any piped text.")
     ] = None,
     image: ImageOption = None,
-    image_tokens: ImageTokensOption = 280,
-    strip_tokens: StripTokensOption = None,
-    seed: SeedOption = None,
+    *,
+    options: dict[str, Any],
     device: DeviceOption = "auto",
     context: ContextOption = None,
     threads: ThreadsOption = None,
@@ -49,7 +48,6 @@ def read(
                 "Write each once, as 'Is it spam? | yes | no'."
             )
         questions[asked] = labels
-    options = {"image_tokens": image_tokens, "strip_tokens": strip_tokens, "seed": seed}
     read_options(options), read_questions(questions)  # mistakes show before the model loads
     pictures = pictures_of(image)
     text = with_piped(text, wait=text is None and not pictures) or ""

@@ -25,7 +25,7 @@ from gemkiln.paths import home
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from gemkiln.api.holder import Host
+    from gemkiln.api.holder import ModelHolder
 
 
 def serve(
@@ -54,9 +54,9 @@ def serve(
     threads: ThreadsOption = None,
 ) -> None:
     """Serve the chat page and the OpenAI protocol."""
-    from gemkiln.api.holder import Host
-    from gemkiln.server import listener as server
+    from gemkiln.api.holder import ModelHolder
     from gemkiln.server.access import Access
+    from gemkiln.server.listener import Server, address, is_loopback, listen
     from gemkiln.server.registry import announced
     from gemkiln.server.site import build_site
 
@@ -75,23 +75,21 @@ def serve(
     }
     with (
         # The port comes first, so that a clash does not wait for the model to load.
-        server.listen(host, port, api_key) as listener,
-        closing(Host(open_model(model, device, **settings), device, **settings)) as loaded,
+        listen(host, port, api_key) as listener,
+        closing(ModelHolder(open_model(model, device, **settings), device, **settings)) as loaded,
         _page(loaded, api_key) as page,
     ):
-        access = Access(
-            api_key, server.is_loopback(listener), host, tuple(allow_host or ()), origins
-        )
-        loaded.accompany(lambda appliance: announced(listener, access.own_token, appliance._bundle))
-        running = server.Server(build_site(loaded, access, page), drain_seconds)
-        _introduce(loaded.appliance, server.address(listener))
+        access = Access(api_key, is_loopback(listener), host, tuple(allow_host or ()), origins)
+        loaded.while_loaded(lambda app: announced(listener, access.own_token, app.folder))
+        running = Server(build_site(loaded, access, page), drain_seconds)
+        _introduce(loaded.appliance, address(listener))
         running.run([listener])
 
 
-def _page(host: "Host", key: str | None) -> AbstractContextManager["FastAPI"]:
+def _page(holder: "ModelHolder", key: str | None) -> AbstractContextManager["FastAPI"]:
     from gemkiln_ui.site import page_site  # last, so that no refusal waits for Gradio's import
 
-    return page_site(host, home(), key)
+    return page_site(holder, home(), key)
 
 
 def _introduce(appliance: Appliance, address: str) -> None:

@@ -9,14 +9,16 @@ from typing import Annotated, Any
 import typer
 from PIL import Image
 
-from gemkiln.bundle.folder import Bundle, open_bundle
+from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.cli.console import JsonOption, progress_bar, say
 from gemkiln.cli.inputs import ImageOption, ModeOption, pictures_of
 from gemkiln.diagnostics.recording import Recorder, Recording
 from gemkiln.errors import GemkilnError
+from gemkiln.store.opening import open_bundle
 
-PROMPT = "Describe this picture in detail, and then write a long story about it."
+PROMPT = "Write a long story about a lighthouse."
+PICTURE_PROMPT = "Describe this picture in detail, and then write a long story about it."
 
 
 def verify(
@@ -46,17 +48,23 @@ def verify(
             "verify needs PyTorch. Install gemkiln's `reference` extra, or run `pip install torch`."
         )
     pictures = pictures_of(image)
-    if prompt is None and not pictures:
-        pictures = [_test_picture()]
     say("Checking the bundle's checksums")
     bundle = open_bundle(model, trust_stamps=False)
     checkpoint = _matching_checkpoint(bundle, against, template)
+    if prompt is None and not pictures and bundle.model.vision:
+        pictures = [_test_picture()]
     say("Running the bundle")
     with Recorder(bundle.folder, slots=1) as recorder:
         length: dict[str, Any] = {"mode": mode, "max_tokens": tokens}
         if mode != "autoregressive" and (denoising := bundle.model.denoising):
             length = {"max_tokens": canvases * denoising.canvas_length, "max_steps": steps}
-        run = recorder.record(prompt or PROMPT, pictures, image_tokens=70, seed=seed, **length)
+        run = recorder.record(
+            prompt or (PICTURE_PROMPT if pictures else PROMPT),
+            pictures,
+            image_tokens=70,
+            seed=seed,
+            **length,
+        )
     report = _compare(bundle, checkpoint, run, own_routes)
     print(json.dumps(report, indent=1) if as_json else _table(report))
     if report["faults"]:
@@ -74,14 +82,15 @@ def _test_picture() -> Image.Image:
 
 
 def _matching_checkpoint(bundle: Bundle, source: str, template: Path | None) -> Path:
-    from gemkiln_export.checkpoint.folder import read_checkpoint
-    from gemkiln_export.checkpoint.locate import locate
+    from gemkiln_export.hub.locate import locate
+    from gemkiln_export.reading import read_checkpoint
 
     folder, origin = locate(source)
     checkpoint = read_checkpoint(folder, origin, template=template)
     for part in ("text", "vision"):
         ours, theirs = getattr(bundle.model, part), getattr(checkpoint.model, part)
-        if differing := [name for name, value in ours if value != getattr(theirs, name)]:
+        ours, theirs = dict(ours or ()), dict(theirs or ())
+        if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
             raise GemkilnError(
                 f"{source} is another model: its {part} settings differ in {', '.join(differing)}. "
                 f"This bundle was made from {bundle.manifest.source.name}."
@@ -114,13 +123,14 @@ def _compare(bundle: Bundle, checkpoint: Path, run: Recording, own_routes: bool)
         reference = replay(model, run, update, follow_routes=follow)
     ours = verdict.distance(recorded_outputs(run), reference)
     errors = {"gemkiln": ours.summary()}
+    dense = not bundle.model.text.experts
     if exact:
         faults = verdict.faults_at_full(ours)
     else:
         rounded = (
             streamed_model(checkpoint, partial(experts_rounded, precision), torch.bfloat16)
             if target == "cuda"
-            else streamed_model(checkpoint, partial(plainly_rounded, precision))
+            else streamed_model(checkpoint, partial(plainly_rounded, precision, dense=dense))
         )
         with progress_bar("Replaying with plainly rounded weights") as update, rounded as model:
             yardstick = verdict.distance(

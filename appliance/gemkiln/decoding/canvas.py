@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends.engine import Tensor
+from gemkiln.backends.tensors import Tensor
 from gemkiln.bundle.model import Denoising, Model
 from gemkiln.cache.pages import PageTable
 from gemkiln.chat.prompt.gaps import GAP

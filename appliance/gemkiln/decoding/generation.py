@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.cache.pages import PageTable
 from gemkiln.chat.grammars.guide import Guide
 from gemkiln.chat.reply.channels import ChannelSplitter
@@ -14,7 +13,8 @@ from gemkiln.decoding.rounds import Rounds
 from gemkiln.decoding.task import Request, Task
 from gemkiln.errors import GemkilnError
 from gemkiln.events import CanvasStats, Delta, Event, FinishReason, Reply
-from gemkiln.runner.segments import CanvasPass, Drawn, Outcome, Round, Samples
+from gemkiln.families.chat_format import ChatFormat
+from gemkiln.runner.segments import CanvasPass, Outcome, Round, RoundResult, Samples
 
 
 class Generation(Task):
@@ -27,14 +27,14 @@ class Generation(Task):
     def __init__(
         self,
         request: Request,
-        vocabulary: Vocabulary,
+        chat_format: ChatFormat,
         context: int,
         guide: Guide | None,
         *,
         has_drafter: bool,
     ) -> None:
         super().__init__(request)
-        self._vocabulary = vocabulary
+        self._format = chat_format
         self._guide = guide
         self._limit = min(context - len(self._ids), self._options.max_tokens or context)
         self._writer = self._new_writer()
@@ -56,13 +56,13 @@ class Generation(Task):
         return self._rounds.next_round(table, self._encoded, self._ids[-1], room)
 
     def finish_pass(self, outcome: Outcome) -> list[Event]:
-        if isinstance(outcome, Drawn):
+        if isinstance(outcome, RoundResult):
             return self._finish_round(outcome)
         assert self._canvas and isinstance(outcome, Samples)
         step, stats = self._canvas.advance(outcome), self._canvas.outcome
         return [step, *(self._commit(self._canvas.draft, stats, outcome) if stats else ())]
 
-    def _finish_round(self, drawn: Drawn) -> list[Event]:
+    def _finish_round(self, drawn: RoundResult) -> list[Event]:
         require_numbers(drawn.finite)
         if self._guide and self._guide.take(drawn.tokens) != drawn.tokens:
             raise GemkilnError("The reply left its grammar, and was dropped. Ask again.")
@@ -110,9 +110,11 @@ class Generation(Task):
     def _new_writer(self) -> ReplyWriter:
         options = self._options
         splitter = ChannelSplitter(
-            self._vocabulary, self._prompt.ids, thinking=options.thinking, tools=bool(options.tools)
+            self._format, self._prompt.ids, thinking=options.thinking, tools=options.tools
         )
-        logprobs = Logprobs(self._vocabulary, options.top_logprobs) if options.logprobs else None
+        logprobs = (
+            Logprobs(self._format.vocabulary, options.top_logprobs) if options.logprobs else None
+        )
         return ReplyWriter(splitter, self._model.tokens.end, options.stop, self._limit, logprobs)
 
     def _reply(self, finish_reason: FinishReason) -> Reply:

@@ -6,7 +6,7 @@ from gemkiln.cache.pages import PageTable
 from gemkiln.chat.grammars.guide import Guide
 from gemkiln.events import DraftStats
 from gemkiln.options import Options
-from gemkiln.runner.segments import Drawing, Drawn, Round
+from gemkiln.runner.segments import DrawSettings, Round, RoundResult
 
 # Gemma 4's own settings.
 DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
@@ -17,7 +17,7 @@ class Rounds:
     def __init__(self, options: Options, guide: Guide | None, *, has_drafter: bool) -> None:
         self._masks = guide.masks if guide else None
         chosen = options.model_dump(include=set(DEFAULTS), exclude_none=True)
-        self._drawing = Drawing(options.seed, **DEFAULTS | chosen)
+        self._draw_settings = DrawSettings(options.seed, **DEFAULTS | chosen)
         self._adaptive = options.draft_tokens is None
         self._most = MOST_CHOSEN_DRAFTS * has_drafter if self._adaptive else options.draft_tokens
         self._rounds = self._with_drafts = self._drafted = self._accepted = 0
@@ -35,9 +35,9 @@ class Rounds:
         """`room` is how many tokens the reply may still take."""
         most = min(self._most or 0, room - 1)
         table.prepare(start, start + 1 + most)
-        return Round(table, start, token, self._drawing, most, self._adaptive, self._masks)
+        return Round(table, start, token, self._draw_settings, most, self._adaptive, self._masks)
 
-    def count(self, drawn: Drawn, taken: int) -> None:
+    def count(self, drawn: RoundResult, taken: int) -> None:
         """`taken` of its tokens are in the reply. Drafts beyond the reply's end gained nothing."""
         self._rounds += 1
         self._with_drafts += drawn.drafted > 0

@@ -10,9 +10,10 @@ import numpy as np
 from gemkiln.bundle.model import Model
 from gemkiln.cache.pages import PageTable
 from gemkiln.cache.prefixes import Keys
-from gemkiln.chat.prompt.prompt import ImageSpan, Prompt
+from gemkiln.chat.prompt.prompt import Prompt
 from gemkiln.decoding.canvas import require_numbers
 from gemkiln.events import CanvasStats, Event, Progress, Stats
+from gemkiln.media.image_grid import ImageSpan
 from gemkiln.options import Options
 from gemkiln.runner.segments import CanvasPass, Chunk, Outcome, Round, Segment
 

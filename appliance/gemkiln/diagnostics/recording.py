@@ -12,8 +12,8 @@ from gemkiln.api.appliance import Appliance
 from gemkiln.bundle.folder import Bundle
 from gemkiln.chat.reply.logprobs import log_probabilities
 from gemkiln.chat.request.messages import Messages
+from gemkiln.chat.request.options import read_options
 from gemkiln.events import Reply, Step
-from gemkiln.options import read_options
 from gemkiln.runner.runner import Runner
 from gemkiln.runner.segments import Chunk, Rows, States
 from gemkiln.scheduler.memory.plan import MemoryPlan
@@ -87,7 +87,9 @@ class _RecordingRunner(Runner):
     def run_backbone(self, segments: Sequence[Rows]) -> States:
         [segment] = segments
         states = super().run_backbone(segments)
-        kept = States(np.asarray(states.hidden, np.float32), np.asarray(states.routes))
+        hidden = np.asarray(states.hidden, np.float32)
+        no_routes = np.empty((1, len(hidden), 0), np.int32)
+        kept = States(hidden, no_routes if states.routes is None else np.asarray(states.routes))
         (self.encoded if isinstance(segment, Chunk) else self.passes).append(kept)
         return states
 
@@ -95,5 +97,5 @@ class _RecordingRunner(Runner):
 def _joined(parts: Sequence[States]) -> States:
     return States(
         np.concatenate([part.hidden for part in parts]),
-        np.concatenate([part.routes for part in parts], axis=1),
+        np.concatenate([np.asarray(part.routes) for part in parts], axis=1),
     )

@@ -44,6 +44,7 @@ class _TimedRunner(Runner):
 
 class TimedAppliance(Appliance):
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
+        self.bundle, self.plan = bundle, plan
         runner = _TimedRunner(bundle, plan, threads)
         self.seconds = runner.seconds = defaultdict(float)
         return runner

@@ -80,3 +80,15 @@ def fit_picture(image: Image.Image, budget: int, vision: VisionModel) -> Picture
     digest = hashlib.sha256(repr(grid).encode())
     digest.update(pixels.data)
     return Picture(grid, pixels, -1 - (int.from_bytes(digest.digest()[:8]) >> 1))
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    """The positions that a picture's soft tokens take."""
+
+    start: int
+    picture: Picture
+
+    @property
+    def end(self) -> int:
+        return self.start + self.picture.grid.tokens

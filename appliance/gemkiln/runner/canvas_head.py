@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends.engine import DTYPES, Engine, Tensor, Tensors
+from gemkiln.backends.engine import Engine
+from gemkiln.backends.tensors import DTYPES, Tensor, Tensors
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import EMBEDDING_FILE, HEAD_FILE
@@ -25,7 +26,7 @@ def mapped_table(bundle: Bundle) -> NDArray[Any]:
     )
 
 
-class Head:
+class CanvasHead:
     def __init__(self, bundle: Bundle, engine: Engine, shared: Tensors, most_rows: int) -> None:
         """It samples `most_rows` at a time."""
         text = bundle.model.text

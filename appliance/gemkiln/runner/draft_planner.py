@@ -56,7 +56,7 @@ class Times:
         return max(LEAST_SHARE, median((s / plain - 1) / drafts for drafts, s in self.drafted))
 
 
-class Planner:
+class DraftPlanner:
     def __init__(self) -> None:
         self._acceptance: WeakKeyDictionary[PageTable, Acceptance] = WeakKeyDictionary()
         self._times: defaultdict[int, Times] = defaultdict(Times)

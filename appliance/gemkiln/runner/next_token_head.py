@@ -6,24 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends.engine import Engine, Graph, Tensor, Tensors, host_rows
-from gemkiln.backends.sessions import small_graph
+from gemkiln.backends.engine import Engine, Graph
+from gemkiln.backends.runtime_graphs import small_graph
+from gemkiln.backends.tensors import Tensor, Tensors, host_rows
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import NEXT_TOKEN_FILE
 from gemkiln.runner import noise
-from gemkiln.runner.segments import Drawing
+from gemkiln.runner.segments import DrawSettings
 
 # Denoising counts its steps from 1, which leaves this noise to left-to-right draws.
 NOISE_STEP = 0
-GREEDY = Drawing(seed=0, temperature=0, top_k=0, top_p=1)
+GREEDY = DrawSettings(seed=0, temperature=0, top_k=0, top_p=1)
 ROWS_AT_ONCE = 16
 
 # A way of drawing, and the positions of the tokens to be drawn that way.
-Draws = Sequence[tuple[Drawing, range]]
+DrawPositions = Sequence[tuple[DrawSettings, range]]
 
 
-def draw_feeds(draws: Draws, vocabulary: int) -> dict[str, NDArray[Any]]:
+def draw_feeds(draws: DrawPositions, vocabulary: int) -> dict[str, NDArray[Any]]:
     """A drafter that draws with these shares the target's noise."""
     counts = [len(positions) for _, positions in draws]
     counters = [noise.counters(how.seed, "draw", NOISE_STEP, at) for how, at in draws]
@@ -47,7 +48,10 @@ class NextTokenHead:
             self._graph = engine.open(bundle.folder / NEXT_TOKEN_FILE, self._signature, shared)
 
     def draw(
-        self, states: Sequence[Tensor], draws: Draws, allowed: NDArray[np.int32] | None = None
+        self,
+        states: Sequence[Tensor],
+        draws: DrawPositions,
+        allowed: NDArray[np.int32] | None = None,
     ) -> tuple[list[int], Tensor]:
         """The token after each row of the states, and the soft-capped logits it was drawn from."""
         feeds = {"hidden": self._engine.joined(states), **draw_feeds(draws, self._text.vocabulary)}

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 
-from gemkiln.backends.engine import Engine, Tensor
+from gemkiln.backends.engine import Engine
+from gemkiln.backends.tensors import Tensor
 from gemkiln.media.image_grid import Picture
-from gemkiln.scheduler.memory.plan import REMEMBERED_IMAGE_TOKENS
+from gemkiln.options import IMAGE_BUDGETS
+
+REMEMBERED_IMAGE_TOKENS = 8 * max(IMAGE_BUDGETS)
 
 
 class PictureCache:

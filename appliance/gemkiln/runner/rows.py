@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.contract import RowKind
+from gemkiln.bundle.contract import NO_PAGE, RowKind
 from gemkiln.bundle.model import LayerKind, TextModel
-from gemkiln.cache.pages import NO_PAGE, PageTable
+from gemkiln.cache.pages import PageTable
 from gemkiln.runner.segments import CanvasPass, Chunk, Rows
 
 RowData = dict[str, NDArray[np.int32]]

@@ -2,22 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends.cpu.engine import CpuEngine
-from gemkiln.backends.cuda.engine import CudaEngine
-from gemkiln.backends.engine import Engine, Tensor
+from gemkiln.backends.engine import Engine
+from gemkiln.backends.tensors import Tensor
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import BACKBONE_FILE, VISION_FILE
 from gemkiln.bundle.model import LayerKind
-from gemkiln.cache.buffers import Cache
+from gemkiln.cache.buffers import CacheBuffers
 from gemkiln.media.image_grid import Picture
 from gemkiln.options import MOST_DRAFTS
-from gemkiln.runner.canvas_head import Head, mapped_table
+from gemkiln.runner.canvas_head import CanvasHead, mapped_table
 from gemkiln.runner.drafters import open_drafter
 from gemkiln.runner.next_token_head import NextTokenHead
 from gemkiln.runner.picture_cache import PictureCache
@@ -34,14 +33,27 @@ from gemkiln.runner.segments import (
     States,
 )
 from gemkiln.runner.speculation import Speculation
-from gemkiln.scheduler.memory.cuda_plan import CudaPlan
-from gemkiln.scheduler.memory.plan import MemoryPlan
+
+
+class RunnerPlan(Protocol):
+    """What the runner takes from the scheduler's memory plan."""
+
+    @property
+    def cache_element(self) -> contract.Element: ...
+
+    @property
+    def pages(self) -> dict[LayerKind, int]: ...
+
+    @property
+    def sampled_rows(self) -> int: ...
+
+    def open_engine(self, threads: int) -> Engine: ...
 
 
 class Runner:
-    def __init__(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> None:
+    def __init__(self, bundle: Bundle, plan: RunnerPlan, threads: int) -> None:
         self._model = bundle.model
-        self._engine = engine = _engine_for(plan, threads)
+        self._engine = engine = plan.open_engine(threads)
         self._pictures = PictureCache(engine)
         try:
             self._load(bundle, plan)
@@ -49,9 +61,9 @@ class Runner:
             engine.close()
             raise
 
-    def _load(self, bundle: Bundle, plan: MemoryPlan) -> None:
+    def _load(self, bundle: Bundle, plan: RunnerPlan) -> None:
         engine, model, element = self._engine, bundle.model, plan.cache_element
-        self._cache = Cache(plan, engine)
+        self._cache = CacheBuffers(model.text, plan.pages, element, engine)
         shared = {**self._cache.buffers, "table": engine.kept(mapped_table(bundle))}
         self._backbone = engine.open(
             bundle.folder / BACKBONE_FILE,
@@ -59,10 +71,10 @@ class Runner:
             shared,
             retyped=element != contract.cache_element(bundle.manifest.precision, engine.target),
         )
-        self._head = Head(bundle, engine, shared, plan.sampled_rows)
-        self._vision = engine.open(
-            bundle.folder / VISION_FILE, contract.vision(model, engine.target)
-        )
+        self._head = CanvasHead(bundle, engine, shared, plan.sampled_rows)
+        if model.vision:
+            signature = contract.vision(model.text, model.vision, engine.target)
+            self._vision = engine.open(bundle.folder / VISION_FILE, signature)
         self.next_token = NextTokenHead(bundle, engine, shared)
         self.speculation = Speculation(
             self.next_token, open_drafter(bundle, engine, shared, element)
@@ -106,6 +118,7 @@ class Runner:
         return States(*self._backbone.run(feeds, recurring=recurring))
 
     def run_vision(self, picture: Picture) -> Tensor:
+        assert self._model.vision  # or the prompt builder would have refused the picture
         pixels, positions = picture.patches(self._model.vision)
         feeds = {"pixels": pixels, "patch_positions": positions}
         return self._vision.run(feeds, tokens=picture.grid.tokens)[0]
@@ -140,9 +153,3 @@ class Runner:
             elif segment.soft_embedding is not None:
                 own[segment.chosen] = segment.soft_embedding
         return vectors
-
-
-def _engine_for(plan: MemoryPlan, threads: int) -> Engine:
-    if isinstance(plan, CudaPlan):
-        return CudaEngine(plan.kernels, plan.replayed, plan.warm_ups)
-    return CpuEngine(threads)

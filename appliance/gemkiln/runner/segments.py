@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends.engine import Tensor
+from gemkiln.backends.tensors import Tensor
 from gemkiln.cache.pages import PageTable
-from gemkiln.chat.prompt.prompt import ImageSpan
+from gemkiln.media.image_grid import ImageSpan
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class CanvasPass:
 
 
 @dataclass(frozen=True)
-class Drawing:
+class DrawSettings:
     """How a left-to-right reply draws its tokens. The noise depends on seed and position alone."""
 
     seed: int
@@ -73,7 +73,7 @@ class Round:
     table: PageTable
     start: int
     token: int
-    drawing: Drawing
+    draw_settings: DrawSettings
     most_drafts: int
     adaptive: bool
     # Given the drafts, the tokens allowed next and after each draft that is allowed, as bits.
@@ -82,10 +82,10 @@ class Round:
 
 @dataclass(frozen=True)
 class States:
-    """The backbone's final states, and the experts chosen as [layer, row, choice]."""
+    """The backbone's final states, and the experts chosen as [layer, row, choice], if any."""
 
     hidden: Tensor
-    routes: Tensor
+    routes: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Samples:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class RoundResult:
     """`tokens` are the accepted drafts, and last the target's own."""
 
     tokens: list[int]
@@ -112,4 +112,4 @@ class Drawn:
 Rows = Chunk | CanvasPass
 Segment = Rows | Round
 # For Sampling, for Labels, for a Round, and whether a Chunk's states were all finite.
-Outcome = Samples | NDArray[np.float64] | Drawn | bool
+Outcome = Samples | NDArray[np.float64] | RoundResult | bool

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends.engine import Tensor, host_rows
-from gemkiln.runner.draft_planner import Planner
+from gemkiln.backends.tensors import Tensor, host_rows
+from gemkiln.runner.draft_planner import DraftPlanner
 from gemkiln.runner.drafters.drafter import Drafter
 from gemkiln.runner.next_token_head import NextTokenHead
-from gemkiln.runner.segments import Chunk, Drawn, Round, Rows, Segment
+from gemkiln.runner.segments import Chunk, Round, RoundResult, Rows, Segment
 
 Flags = NDArray[np.bool_]
 
@@ -23,7 +23,7 @@ Flags = NDArray[np.bool_]
 class Speculation:
     def __init__(self, head: NextTokenHead, drafter: Drafter | None) -> None:
         self.drafter = drafter
-        self.planner = Planner()
+        self.planner = DraftPlanner()
         self._head = head
         self._started = 0.0
         self._drafted: dict[Round, int] = {}
@@ -62,7 +62,7 @@ class Speculation:
         batch: Sequence[Rows],
         states: Sequence[Tensor],
         finite: Sequence[Flags],
-    ) -> dict[int, Drawn]:
+    ) -> dict[int, RoundResult]:
         """Each round's outcome by its index, given each segment's states and which are finite."""
         rounds = {index: s for index, s in enumerate(segments) if isinstance(s, Round)}
         outcomes = self._verdicts(rounds, batch, states, finite) if rounds else {}
@@ -89,9 +89,9 @@ class Speculation:
         batch: Sequence[Rows],
         states: Sequence[Tensor],
         finite: Sequence[Flags],
-    ) -> dict[int, Drawn]:
+    ) -> dict[int, RoundResult]:
         draws = [
-            (round_.drawing, range(round_.start + 1, round_.start + 1 + len(states[index])))
+            (round_.draw_settings, range(round_.start + 1, round_.start + 1 + len(states[index])))
             for index, round_ in rounds.items()
         ]
         hidden = [states[index] for index in rounds]
@@ -102,7 +102,7 @@ class Speculation:
             wrong = (n for n, draft in enumerate(drafts) if draft != drawn[first + n])
             count = 1 + next(wrong, len(drafts))
             kept, sound = slice(first, first + count), bool(finite[index][:count].all())
-            outcomes[index] = Drawn(
+            outcomes[index] = RoundResult(
                 drawn[kept], self._drafted[round_], sound, host_rows(logits[kept])
             )
             first += len(drafts) + 1

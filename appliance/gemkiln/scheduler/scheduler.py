@@ -7,7 +7,7 @@ import os
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -28,6 +28,8 @@ class Job:
     task: Task
     # Events, the result or a GemkilnError, and last None.
     events: SimpleQueue[object] = field(default_factory=SimpleQueue)
+    # Called after events have been sent, to wake a reader on an event loop.
+    on_events: Callable[[], None] | None = None
     cancelled: bool = False
     # Requests that were ahead of it in the queue: at first, and when it was last told.
     first_ahead: int = 0
@@ -36,6 +38,8 @@ class Job:
     def send(self, events: Iterable[object]) -> None:
         for event in events:
             self.events.put(event)
+        if wake := self.on_events:
+            wake()
 
 
 class Scheduler:
@@ -65,6 +69,10 @@ class Scheduler:
         return Load(
             running=min(active, self._plan.slots), waiting=max(0, active - self._plan.slots)
         )
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
 
     def check_room(self) -> int:
         """Returns how many requests would have to end before a new one ran."""

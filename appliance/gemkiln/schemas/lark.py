@@ -23,6 +23,10 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
 
 
+def special(token_id: int) -> str:
+    return f"<[{token_id}]>"
+
+
 def searching(pattern: str) -> str:
     """An expression for whole strings in which `pattern` is found."""
     symbols, depth = CLASS_OR_SYMBOL.findall(pattern), 0

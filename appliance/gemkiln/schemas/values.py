@@ -1,5 +1,6 @@
 """Checks the text and the JSON values that a request brings."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ Json = dict[str, Any]
 
 # Templates and parsers recurse, and no real schema or argument comes near this.
 MAX_DEPTH = 32
+TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
 def as_json(value: object, where: str, depth: int = 0) -> Any:

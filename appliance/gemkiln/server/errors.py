@@ -1,7 +1,6 @@
 """Every failure of a request, in OpenAI's shape and with its status codes."""
 
 import json
-import re
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -68,14 +67,13 @@ def as_refusal(error: BaseException) -> Refusal:
             refusal.headers = error.headers
             return refusal
         case ContextError():
-            return Refusal(400, str(error), "context_length_exceeded", "messages")
+            return Refusal(400, str(error), error.code, "messages")
         case RequestError():
-            named = re.match(r"(\w+)=", str(error))
-            return Refusal(400, str(error), param=named[1] if named else None)
+            return Refusal(400, str(error), error.code, error.param)
         case BusyError():
-            return Refusal(429, str(error), "queue_full")
+            return Refusal(429, str(error), error.code)
         case NoModelError():
-            return Refusal(503, str(error), "model_not_loaded")
+            return Refusal(503, str(error), error.code)
         case ClosedError():
             return stopping()
         case GemkilnError():

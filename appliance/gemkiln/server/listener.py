@@ -66,12 +66,12 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if self._site.traffic.draining:
             now = time.monotonic()
-            if self._site.traffic.open or self._site.host.load.running:
+            if self._site.traffic.open or self._site.holder.load.running:
                 self._last_busy = now
             self.should_exit |= now > min(self._deadline, self._last_busy + QUIET_SECONDS)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # First, so that a request that is still running gets an error and not a dead connection.
-        await asyncio.to_thread(self._site.host.close)
+        await asyncio.to_thread(self._site.holder.close)
         await super().shutdown(sockets)

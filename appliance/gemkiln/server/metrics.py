@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from gemkiln.api.holder import Host
+from gemkiln.api.holder import ModelHolder
 from gemkiln.events import Stats
 
 SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
@@ -23,7 +23,7 @@ TIMES = {
 
 
 class Metrics:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, holder: ModelHolder) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._requests = Counter(
@@ -37,9 +37,9 @@ class Metrics:
             for name, text in TIMES.items()
         ]
         for name, text, read in (
-            ("requests_running", "Requests that have a slot.", lambda: host.load.running),
-            ("requests_waiting", "Requests that wait for one.", lambda: host.load.waiting),
-            ("slots", "Requests that can run at once.", lambda: host.slots),
+            ("requests_running", "Requests that have a slot.", lambda: holder.load.running),
+            ("requests_waiting", "Requests that wait for one.", lambda: holder.load.waiting),
+            ("slots", "Requests that can run at once.", lambda: holder.slots),
         ):
             Gauge(f"gemkiln_{name}", text, registry=registry).set_function(read)
 

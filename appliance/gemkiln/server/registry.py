@@ -16,8 +16,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.manifest import Manifest
+from gemkiln.bundle.manifest import Manifest, read_manifest
 from gemkiln.paths import home
 
 
@@ -31,7 +30,7 @@ class ServerRecord(BaseModel):
 
 
 @contextmanager
-def announced(listener: socket.socket, token: str, bundle: Bundle) -> Iterator[None]:
+def announced(listener: socket.socket, token: str, folder: Path) -> Iterator[None]:
     host, port, *_ = listener.getsockname()
     if ipaddress.ip_address(host).is_unspecified:
         host = "::1" if ":" in host else "127.0.0.1"
@@ -39,8 +38,8 @@ def announced(listener: socket.socket, token: str, bundle: Bundle) -> Iterator[N
         host=host,
         port=port,
         token=token,
-        folder=ascii(str(bundle.folder)),
-        manifest=bundle.manifest,
+        folder=ascii(str(folder)),
+        manifest=read_manifest(folder),
     )
     path = _folder() / f"{secrets.token_hex(8)}.json"
     with ExitStack() as undo:

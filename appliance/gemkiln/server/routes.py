@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any
@@ -14,22 +14,20 @@ from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from gemkiln.api.appliance import Appliance
-from gemkiln.api.holder import Host
+from gemkiln.api.holder import ModelHolder
 from gemkiln.api.stream import Stream
 from gemkiln.chat.request.messages import data_url
 from gemkiln.events import Reply
 from gemkiln.server import limits
-from gemkiln.server.errors import AsciiJson, ErrorBody, Refusal, as_refusal
+from gemkiln.server.errors import AsciiJson, ErrorBody, Refusal, as_refusal, stopping
 from gemkiln.server.gate import is_own_client
 from gemkiln.server.metrics import Metrics
 from gemkiln.server.protocols.bodies import ChatBody, FillBody, ReadBody
 from gemkiln.server.protocols.completion import Completion
-from gemkiln.server.relay import last_event, relay
+from gemkiln.server.relay import relay, while_connected
 
 # For clients that are set up before the model is known.
 ANY_MODEL = "gemkiln"
-# Prompts that are built at once. Each may hold a large picture, decoded.
-BUILDERS = 4
 EVENT_STREAM = "text/event-stream"
 
 
@@ -53,11 +51,10 @@ class JsonRoute(APIRoute):
 
 
 class Api:
-    def __init__(self, host: Host, metrics: Metrics) -> None:
-        self._host = host
+    def __init__(self, holder: ModelHolder, metrics: Metrics) -> None:
+        self._holder = holder
         self._metrics = metrics
         self._created = int(time.time())
-        self._builders = anyio.CapacityLimiter(BUILDERS)
 
     def router(self) -> APIRouter:
         errors: dict[int | str, Any] = {kind: {"model": ErrorBody} for kind in ("4XX", "5XX")}
@@ -76,52 +73,47 @@ class Api:
     async def chat(self, body: ChatBody, request: Request) -> Response:
         """OpenAI's chat completions. gemkiln's own options are extra fields."""
         appliance = self._named(body.model)
-
-        def submit() -> Stream:
-            messages = [message.model_dump() for message in body.messages]
-            return appliance.stream(messages, **body.options())
-
-        stream, completion = await self._start(body, request, submit), Completion(appliance, body)
+        await _check_limits(body, request)
+        messages, options = [message.model_dump() for message in body.messages], body.options()
+        completion = Completion(appliance, body)
         if not body.stream:
-            return AsciiJson(completion.whole(await self._result(stream, request)))
+            reply = await self._result(appliance.achat(messages, **options), request)
+            return AsciiJson(completion.whole(reply))
+        stream = await appliance.astream(messages, **options)
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(self._events(stream, completion), 200, headers, EVENT_STREAM)
 
     async def read(self, body: ReadBody, request: Request) -> Response:
         """Answers multiple-choice questions about a text or pictures, in one step."""
         appliance = self._named(body.model)
-
-        def submit() -> Stream:
-            pictures, options = _decoded(body.images), body.options()
-            return appliance._start_read(body.text, body.questions, pictures, options)
-
-        reading = await self._result(await self._start(body, request, submit), request)
+        await _check_limits(body, request)
+        work = appliance.aread(body.text, body.questions, _decoded(body.images), **body.options())
+        reading = await self._result(work, request)
         answers = [asdict(answer) for answer in reading.answers]
         return AsciiJson({"answers": answers, "stats": reading.stats.as_json()})
 
     async def fill(self, body: FillBody, request: Request) -> Response:
         """Completes a text whose gaps are marked as [___]."""
         appliance = self._named(body.model)
-
-        def submit() -> Stream:
-            prompt, pictures = body.model_dump()["prompt"], _decoded(body.images)
-            return appliance._start_fill(body.text, prompt, pictures, body.options())
-
-        filling = await self._result(await self._start(body, request, submit), request)
+        await _check_limits(body, request)
+        prompt, pictures = body.model_dump()["prompt"], _decoded(body.images)
+        work = appliance.afill(body.text, prompt, pictures, **body.options())
+        filling = await self._result(work, request)
         return AsciiJson(
             {"text": filling.text, "gaps": filling.gaps, "stats": filling.stats.as_json()}
         )
 
     async def models(self) -> Response:
         """The one model that is loaded."""
-        return AsciiJson({"object": "list", "data": [self._description(self._host.appliance)]})
+        return AsciiJson({"object": "list", "data": [self._description(self._holder.appliance)]})
 
     async def model(self, name: str) -> Response:
         return AsciiJson(self._description(self._named(name)))
 
     async def health(self) -> Response:
         """200 while requests are taken, and 503 once they are not."""
-        self._host.appliance._check_open()
+        if self._holder.appliance.closed:
+            raise stopping()
         return AsciiJson({"status": "ok"})
 
     async def metrics(self) -> Response:
@@ -139,24 +131,14 @@ class Api:
         }
 
     def _named(self, name: str | None) -> Appliance:
-        appliance = self._host.appliance
+        appliance = self._holder.appliance
         if name not in (None, "", ANY_MODEL, appliance.name):
             message = f"This server has no model {name!r:.80}. Use {appliance.name!r}."
             raise Refusal(404, message, "model_not_found", "model")
         return appliance
 
-    async def _start(
-        self, body: ChatBody | ReadBody | FillBody, request: Request, submit: Callable[[], Stream]
-    ) -> Stream:
-        def checked() -> Stream:
-            if not is_own_client(request.scope):
-                limits.check_contents(body.model_dump(exclude_none=True), body.pictures)
-            return submit()
-
-        return await anyio.to_thread.run_sync(checked, limiter=self._builders)
-
-    async def _result(self, stream: Stream, request: Request) -> Any:
-        result = await last_event(stream, request)
+    async def _result(self, work: Awaitable[Any], request: Request) -> Any:
+        result = await while_connected(work, request)
         self._metrics.count_work(result.stats)
         return result
 
@@ -176,6 +158,14 @@ class Api:
         finally:
             stream.close()
         yield "data: [DONE]\n\n"
+
+
+async def _check_limits(body: ChatBody | ReadBody | FillBody, request: Request) -> None:
+    def check() -> None:
+        limits.check_contents(body.model_dump(exclude_none=True), body.pictures)
+
+    if not is_own_client(request.scope):
+        await anyio.to_thread.run_sync(check)
 
 
 def _decoded(urls: list[str]) -> list[bytes]:

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gemkiln.api.holder import Host
+from gemkiln.api.holder import ModelHolder
 from gemkiln.errors import GemkilnError
 from gemkiln.server.access import Access
 from gemkiln.server.errors import answer_error
@@ -20,16 +20,16 @@ from gemkiln.server.routes import Api
 
 @dataclass(frozen=True)
 class Site:
-    host: Host
+    holder: ModelHolder
     app: ASGIApp
     traffic: Traffic
 
 
-def build_site(host: Host, access: Access, page: ASGIApp | None = None) -> Site:
-    metrics, traffic = Metrics(host), Traffic()
+def build_site(holder: ModelHolder, access: Access, page: ASGIApp | None = None) -> Site:
+    metrics, traffic = Metrics(holder), Traffic()
     # The viewers of the OpenAPI document would load their scripts from elsewhere.
     api = FastAPI(title="gemkiln", version=version("gemkiln"), docs_url=None, redoc_url=None)
-    api.include_router(Api(host, metrics).router())
+    api.include_router(Api(holder, metrics).router())
     for kind in (GemkilnError, HTTPException, RequestValidationError, Exception):
         api.add_exception_handler(kind, answer_error)
 
@@ -42,4 +42,4 @@ def build_site(host: Host, access: Access, page: ASGIApp | None = None) -> Site:
         app = CORSMiddleware(
             app, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
         )
-    return Site(host, app, traffic)
+    return Site(holder, app, traffic)

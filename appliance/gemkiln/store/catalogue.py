@@ -5,7 +5,8 @@ from typing import Any
 
 from gemkiln.bundle.manifest import read_manifest
 from gemkiln.errors import BundleError
-from gemkiln.store.names import STARTER, default_model, disk_used, stored_models, unfinished_pulls
+from gemkiln.store.last_used import default_model
+from gemkiln.store.names import STARTER, disk_used, stored_models, unfinished_pulls
 
 
 def list_models() -> list[dict[str, Any]]:

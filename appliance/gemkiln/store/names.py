@@ -1,17 +1,13 @@
-"""The model store: bundles by name, the lock on each, and which one was used last."""
+"""Finds, places and removes the store's bundles by name."""
 
-import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from gemkiln.bundle.manifest import MANIFEST_FILE
-from gemkiln.errors import BundleError, ExportError, GemkilnError
+from gemkiln.errors import BundleError, GemkilnError
 from gemkiln.paths import home, user_path
+from gemkiln.store.locks import locked
 
 STARTER = "starter"
 NAME = re.compile(r"\w[\w.+-]{0,99}")
@@ -94,42 +90,3 @@ def remove_model(name: str) -> None:
             folder.unlink()  # what it points to is not the store's
         elif folder.exists():
             shutil.rmtree(folder.rename(aside))  # so that no half of a bundle is ever listed
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Held by whoever writes or removes a bundle. The system frees it if they are killed."""
-    lock = FileLock(folder.with_name(f".{folder.name}.lock"), blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise ExportError(
-            f"Another pull or export is writing {folder}. Wait for it, or stop it."
-        ) from None
-    try:
-        yield
-    finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
-
-
-def default_model() -> str | Path:
-    """The last one used if it is still there, else the newest in the store, else the starter."""
-    with suppress(OSError, ValueError):
-        last = os.fsdecode(_last_used().read_bytes())
-        if last == STARTER:
-            return STARTER
-        if Path(last).is_absolute() and (Path(last) / MANIFEST_FILE).exists():
-            return Path(last)
-    return next(iter(stored_models()), STARTER)
-
-
-def remember(model: str | Path) -> None:
-    """Takes a bundle's path, or STARTER."""
-    with suppress(OSError):  # a data folder that cannot be written must not stop a model running
-        home().mkdir(parents=True, exist_ok=True)
-        _last_used().write_bytes(os.fsencode(model if model == STARTER else Path(model).absolute()))
-
-
-def _last_used() -> Path:
-    return home() / "last-model"

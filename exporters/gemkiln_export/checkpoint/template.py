@@ -1,6 +1,5 @@
 """Chooses and checks the chat template that goes into a bundle."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,9 @@ from gemkiln.bundle.manifest import TEMPLATE_FILE
 from gemkiln.chat.prompt.template import compile_template
 from gemkiln.errors import ExportError
 
-EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 
-
-def read_template(
-    folder: Path, settings: dict[str, Any], chosen: Path | None, *, denoises: bool
-) -> str:
+def read_template(folder: Path, settings: dict[str, Any], chosen: Path | None) -> tuple[str, str]:
+    """The template, and the prompt that it renders for one message."""
     path = chosen or folder / TEMPLATE_FILE
     try:
         stored = chosen or path.exists()
@@ -38,11 +34,4 @@ def read_template(
             f"The chat template {path} is damaged ({error}). "
             "Restore it, or name another with --template."
         ) from None
-    if denoises and prompt.endswith(EMPTY_THOUGHT) and not chosen:
-        logging.getLogger("gemkiln").warning(
-            "Warning: this checkpoint carries Gemma 4's chat template, which puts an empty thought "
-            "in the prompt where DiffusionGemma writes its own. For the prompts that it was "
-            "trained on, name the %s of google/diffusiongemma-26B-A4B-it with --template.",
-            TEMPLATE_FILE,
-        )
-    return template
+    return template, prompt

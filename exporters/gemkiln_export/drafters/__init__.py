@@ -1,1 +1,1 @@
-"""Each kind of drafter's config and graph, and adding a drafter to a bundle."""
+"""Each kind of drafter's config and graph."""

@@ -11,14 +11,15 @@ from gemkiln.bundle.model import (
     Tokens,
     VisionModel,
 )
+from gemkiln.families.gemma import markers
 from gemkiln_export.generated.tokenizer import END_IDS, MARKER_IDS
 
 TOKENS = Tokens(
     end=END_IDS,
-    image=MARKER_IDS["<|image|>"],
-    image_start=MARKER_IDS["<|image>"],
-    image_end=MARKER_IDS["<image|>"],
-    template_names={"bos_token": "<bos>"},
+    image=MARKER_IDS[markers.IMAGE],
+    image_start=MARKER_IDS[markers.IMAGE_OPEN],
+    image_end=MARKER_IDS[markers.IMAGE_CLOSE],
+    template_names={"bos_token": markers.START_OF_TEXT},
 )
 
 
@@ -54,6 +55,7 @@ def _vision(width: int, mlp_width: int, layers: int, heads: int) -> VisionModel:
 
 
 FULL_SIZE = Model(
+    architecture="diffusion_gemma",
     text=TextModel(
         vocabulary=262_144,
         width=2816,

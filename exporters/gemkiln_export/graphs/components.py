@@ -103,11 +103,14 @@ class Components(ABC):
             return self._scaled_norm(x, np.ones(self._width, self.activations.dtype))
         return self._scaled_norm(x, self.table(self.take(f"{name}.weight", self._width)))
 
-    def gated_mlp(self, x: ir.Value, name: str, inner: int, suffix: str = "weight") -> ir.Value:
+    def gated_mlp(
+        self, x: ir.Value, name: str, inner: int, suffix: str = "weight", *, bulk: bool = False
+    ) -> ir.Value:
+        """A `bulk` MLP holds most of a model that has no experts, and gets their precision."""
         gate = self.take(f"{name}.gate_proj.{suffix}", inner, self._width)
         up = self.take(f"{name}.up_proj.{suffix}", inner, self._width)
         down = self.take(f"{name}.down_proj.{suffix}", self._width, inner)
-        return self._gated_mlp(x, name, gate, up, down)
+        return self._gated_mlp(x, name, gate, up, down, bulk)
 
     def experts(self, residual: ir.Value, layer: str, text: TextModel) -> Sequence[ir.Value]:
         """Returns the output, and the experts that each row chose."""
@@ -191,7 +194,7 @@ class Components(ABC):
 
     @abstractmethod
     def _gated_mlp(
-        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor
+        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool
     ) -> ir.Value: ...
 
     @abstractmethod

@@ -63,9 +63,9 @@ class CpuComponents(Components):
         return self.b.custom("Linear", x, weights, columns=outputs)[0]
 
     def _gated_mlp(
-        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor
+        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool
     ) -> ir.Value:
-        form = self._dense_format(gate, up, down)
+        form = (self._bulk_format if bulk else self._dense_format)(gate, up, down)
         expand = [lambda: pack_gated(gate.read(), up.read(), form)]
         contract = [lambda: pack(down.read(), form)]
         weights = self._geglu(name, form, gate.shape[0], (expand, [gate, up]), (contract, [down]))
@@ -76,7 +76,7 @@ class CpuComponents(Components):
     ) -> Sequence[ir.Value]:
         gate_up, down, norm = weights.gate_up, weights.down, weights.norm
         count, _, inner = down.shape
-        form = Format.INT4 if self._precision == "q4" else self._dense_format(gate_up, down)
+        form = self._bulk_format(gate_up, down)
 
         importance = cache(lambda: importance_after(norm.read()))
 
@@ -134,6 +134,9 @@ class CpuComponents(Components):
             self._packed(f"{name}.gate_up", form, (experts, 2 * panels, blocks, size), *expand),
             self._packed(f"{name}.down", form, down_shape, *contract),
         )
+
+    def _bulk_format(self, *tensors: Tensor) -> Format:
+        return Format.INT4 if self._precision == "q4" else self._dense_format(*tensors)
 
     def _dense_format(self, *tensors: Tensor) -> Format:
         return as_stored(*tensors) if self._precision == "full" else self._dense

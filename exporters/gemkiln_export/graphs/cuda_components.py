@@ -52,7 +52,7 @@ class CudaComponents(Components):
         return self.b.op("Gemm", x, self.table(tensor, Format.FLOAT), transB=1)
 
     def _gated_mlp(
-        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor
+        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool
     ) -> ir.Value:
         # The stock kernel computes in its input's type, and in bf16 a negative gate cancels badly.
         wide = self.widened(self.linear(x, gate))

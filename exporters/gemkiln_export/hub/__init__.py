@@ -1,1 +1,1 @@
-"""From the hub to a bundle, holding one shard of the checkpoint at a time."""
+"""The Hugging Face hub: a repository's files, and finding a SOURCE there or on disk."""

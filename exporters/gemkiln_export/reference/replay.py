@@ -91,14 +91,15 @@ def replay(
 
 def _replay_left_to_right(model: Any, run: Recording, follower: RouteFollower) -> Outputs:
     [step], [states] = run.steps, run.passes
-    encoder, text = getattr(model.model, "encoder", model.model), model.config.text_config
-    layers = encoder.language_model.layers
+    encoder, text = getattr(model.model, "encoder", model.model), model.config.get_text_config()
+    language_model = getattr(encoder, "language_model", encoder)
+    layers = language_model.layers
     inputs = prompt_inputs(model.config, run.prompt_ids[:-1], run.images, run.image_tokens)
     with torch.no_grad():
         with follower.following(layers, run.encoded_routes):
             cache = encoder(**inputs, cache=DynamicCache(config=text)).cache
         with follower.following(layers, np.asarray(states.routes)) as own:
-            hidden = encoder.language_model(torch.tensor([step.canvas]), cache=cache)[0][0]
+            hidden = language_model(torch.tensor([step.canvas]), cache=cache)[0][0]
         logits = model.lm_head(hidden)
     if cap := text.final_logit_softcapping:
         logits = cap * torch.tanh(logits / cap)

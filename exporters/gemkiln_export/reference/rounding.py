@@ -8,12 +8,16 @@ from gemkiln_export.weights.packing import BLOCK
 QUANTISED_PARTS = (".self_attn.", ".mlp.", ".self_conditioning.", ".experts.")
 
 
-def plainly_rounded(precision: Precision, name: str, weight: torch.Tensor) -> torch.Tensor:
+def plainly_rounded(
+    precision: Precision, name: str, weight: torch.Tensor, *, dense: bool = False
+) -> torch.Tensor:
+    """In a `dense` model, the text model's MLPs have the precision that experts have elsewhere."""
     if name.endswith(".embed_tokens.weight"):
         return weight.bfloat16().float()
     if weight.ndim == 1 or not any(part in name for part in QUANTISED_PARTS):
         return weight
-    return round_to_nearest(weight, 4 if precision == "q4" and ".experts." in name else 8)
+    is_bulk = ".experts." in name or (dense and ".mlp." in name and ".vision_tower." not in name)
+    return round_to_nearest(weight, 4 if precision == "q4" and is_bulk else 8)
 
 
 def experts_rounded(precision: Precision, name: str, weight: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,7 @@ class RouteFollower:
         """Yields an array like `routes`, which fills with the routers' own choices."""
         own = np.empty_like(routes)
         with ExitStack() as hooks:
-            for index, layer in enumerate(layers):
+            for index, layer in enumerate(layers if routes.size else ()):  # a dense model has none
                 follow = partial(self._follow, torch.from_numpy(routes[index]).long(), own[index])
                 hooks.enter_context(layer.router.register_forward_hook(follow))
             yield own

@@ -10,18 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion, Gemma4ForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    DiffusionGemmaForBlockDiffusion,
+    Gemma4ForCausalLM,
+    Gemma4ForConditionalGeneration,
+    Gemma4VisionConfig,
+)
 
 from gemkiln_export.checkpoint.folder import local_tensors
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor
-from gemkiln_export.checkpoint.names import NAMES
 from gemkiln_export.checkpoint.tensors import ALL_ROWS
+from gemkiln_export.families import family_in
 
 Rounding = Callable[[str, torch.Tensor], torch.Tensor]
 
 CLASSES: dict[str, Any] = {
     "diffusion_gemma": DiffusionGemmaForBlockDiffusion,
     "gemma4": Gemma4ForConditionalGeneration,
+    "gemma4_text": Gemma4ForCausalLM,
 }
 
 
@@ -44,27 +51,35 @@ def streamed_model(
     folder: Path, rounding: Rounding = unrounded, dtype: torch.dtype = torch.float32
 ) -> Iterator[Any]:
     config = AutoConfig.from_pretrained(folder, local_files_only=True)
-    names = NAMES[config.model_type]
+    family, tensors = family_in(folder, str(folder)), local_tensors(folder)
+    names = family.names(family.describe(folder, {}, {}), tensors.names())
+    has_tower = any(map(names.is_vision, tensors.names()))
+    if config.model_type == "diffusion_gemma" and config.vision_config is None:
+        config.vision_config = Gemma4VisionConfig()  # the class needs one, though it never runs
     with torch.device("meta"):
         model = CLASSES[config.model_type]._from_config(
             config, dtype=dtype, experts_implementation="eager"
         )
     _compute_buffers(model)
-    inventory = Inventory(local_tensors(folder), names)
+    inventory = Inventory(tensors, names)
 
     def read(tensor: Tensor, rows: slice = ALL_ROWS) -> torch.Tensor:
         return rounding(tensor.name, torch.from_numpy(tensor.read(rows))).to(dtype)
 
     stored = inventory.take(
-        names.embedding, config.text_config.vocab_size, config.text_config.hidden_size
+        names.embedding, config.get_text_config().vocab_size, config.get_text_config().hidden_size
     )
     table = torch.empty(stored.shape, dtype=dtype)
     for rows in stored.slices():
         table[rows] = read(stored, rows)
 
     for name, placeholder in model.state_dict().items():
+        if names.is_vision(name) and not has_tower:
+            continue
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
+        if config.model_type == "gemma4_text":  # its weights may keep their multimodal names
+            name = name.replace("model.", f"{names.text}.", 1)
         tensor = inventory.take(names.original(name), *placeholder.shape)
         delattr(module, attribute)
         if names.original(name) == names.embedding:

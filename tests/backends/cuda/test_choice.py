@@ -12,12 +12,14 @@ import psutil
 import pytest
 
 from gemkiln import Appliance, BundleError, GemkilnError
-from gemkiln.api import loading as devices
+from gemkiln.backends import choice
 from gemkiln.backends.cuda import checks, gpu, selftest
 from gemkiln.backends.cuda.selftest import self_test
 from gemkiln.backends.machine import Memory, measure_memory
 from gemkiln.bundle import manifest
 from gemkiln.bundle.contract import Element
+from gemkiln.scheduler.memory import fitting
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.generated.checkpoint import generated_drafter
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
 from gemkiln_export.plan import bundle_size, plan_drafter
@@ -35,7 +37,8 @@ def bundle(bundles):
 
 def test_auto_says_what_it_chose_and_why(bundles, bundle, monkeypatch):
     def reason(model, device="auto"):
-        found, why = devices.open_for(model, device)
+        found = open_bundle(model, starter_target=choice.target_for(device))
+        why = choice.device_reason(found, device, made_for_device=model == "starter")
         return found.manifest.target, why
 
     assert re.match("Running on the CPU, because .*driver", reason(bundles())[1])
@@ -123,10 +126,8 @@ def test_without_gpu_totals_it_plans_by_available_memory_and_refuses_before_allo
     silent = SimpleNamespace(cudaMemGetInfo=lambda *_: status, cudaGetLastError=lambda: 0)
     monkeypatch.setattr(gpu.Gpu, "own_memory", OWN_MEMORY)
     monkeypatch.setattr(gpu, "_runtime", lambda: silent)
-    monkeypatch.setattr(
-        devices, "find_gpu", lambda: replace(emulated_gpu.GPU, integrated=integrated)
-    )
-    monkeypatch.setattr(devices, "measure_memory", lambda: measure_memory(tmp_path))
+    monkeypatch.setattr(gpu, "find_gpu", lambda: replace(emulated_gpu.GPU, integrated=integrated))
+    monkeypatch.setattr(fitting, "measure_memory", lambda: measure_memory(tmp_path))
     monkeypatch.setattr(manifest.Manifest, "size", 17 * GB)
     memory = SimpleNamespace(total=120 * GIB, free=2 * GIB, available=100 * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
@@ -143,7 +144,7 @@ def test_a_discrete_gpu_is_planned_by_its_own_memory(emulated, bundle, monkeypat
     monkeypatch.setattr(manifest.Manifest, "size", 30 * GB)
     own, host = [Memory(40 * GB, 39 * GB)], [Memory(8 * GB, 4 * GB)]
     monkeypatch.setattr(gpu.Gpu, "own_memory", lambda _: own[0])
-    monkeypatch.setattr(devices, "measure_memory", lambda: host[0])
+    monkeypatch.setattr(fitting, "measure_memory", lambda: host[0])
     with Appliance(bundle, context=128) as app:
         assert 30 * GB < app.planned_memory < 32 * GB
     host[0] = Memory(8 * GB, GB)
@@ -159,7 +160,7 @@ def test_the_26b_and_its_drafter_fit_a_40_gb_a100(precision, slots):
     drafter = generated_drafter(FULL_SIZE_DRAFTER)
     size = bundle_size(FULL_SIZE, precision, "cuda")
     size += plan_drafter(drafter, FULL_SIZE.text, precision, Element.BFLOAT16, "cuda").size
-    least = devices.least_plan(FULL_SIZE, size, precision, "cuda")
+    least = fitting.least_plan(FULL_SIZE, size, precision, "cuda")
     plan = least.fitted(40 * GB, None, None)
     assert plan.context >= 32_768
     assert plan.slots >= slots

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from gemkiln.backends.cuda.kernel_choice import OPERATORS
 from gemkiln.backends.cuda.selftest import built_kernels
-from gemkiln.scheduler.memory.cuda_plan import OPERATORS
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
 from tests.support import null_cuda
 from tests.support.null_cuda.dry_run import dry_run
@@ -113,7 +113,7 @@ def test_a_node_without_a_cuda_kernel_is_refused_and_not_run_on_the_cpu(null_lib
 from onnx import helper
 from gemkiln.bundle.contract import Element, Port, Signature
 from gemkiln.backends.cuda.engine import CudaEngine
-from gemkiln.backends.sessions import small_graph
+from gemkiln.backends.runtime_graphs import small_graph
 
 ports = Signature(*((Port(name, Element.FLOAT, (2, 2)),) for name in "xy"))
 try:

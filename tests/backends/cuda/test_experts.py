@@ -8,7 +8,8 @@ import torch
 from onnx import helper, numpy_helper
 from safetensors.torch import load_file
 
-from gemkiln.backends.sessions import onnxruntime, session_options, small_graph
+from gemkiln.backends.runtime_graphs import small_graph
+from gemkiln.backends.sessions import onnxruntime, session_options
 from gemkiln.bundle.contract import STOCK_DOMAIN, Element, Port, Signature
 from gemkiln_export.weights.stock_packing import quantized
 from tests.support.emulated_gpu import expert_matrices

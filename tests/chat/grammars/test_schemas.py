@@ -194,7 +194,7 @@ LARGEST = """
 import sys, threading
 from gemkiln import Appliance, RequestError
 from gemkiln.chat.grammars.reply_grammar import reply_grammar
-from gemkiln.options import read_options
+from gemkiln.chat.request.options import read_options
 from gemkiln_export.generated.tokenizer import MARKER_IDS
 from tests.support.scripted import tokens
 
@@ -206,7 +206,7 @@ def ask(schema, forced):
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     options = {"tools": tools, "tool_choice": "f"} if forced else {"schema": schema}
     try:
-        grammar = reply_grammar(read_options(options), MARKER_IDS, in_thought=False)
+        grammar = reply_grammar(read_options(options), app._prompts.chat_format, in_thought=False)
         app._guides.start(grammar).masks(tokens("<|tool_call>call:f{" if forced else "{"))
         print("ready")
     except RequestError as error:

@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from gemkiln import Appliance, RequestError
 from gemkiln.chat.grammars.reply_grammar import reply_grammar
 from gemkiln.chat.reply.channels import ChannelSplitter
+from gemkiln.chat.request.options import read_options
 from gemkiln.families.gemma.declarations import declaration
-from gemkiln.options import read_options
 from gemkiln_export.generated.tokenizer import END_IDS
 from tests.support.scripted import Dictated, tokens
 
@@ -97,9 +97,8 @@ def app(bundles):
 
 def walk(app, options, chance):
     """The calls of a reply whose every token is drawn from the mask, closers most often."""
-    vocabulary = app._prompts.vocabulary
-    guide = app._guides.start(reply_grammar(options, vocabulary.markers, in_thought=False))
-    splitter = ChannelSplitter(vocabulary, [], thinking=False, tools=True)
+    guide = app._guides.start(reply_grammar(options, app._prompts.chat_format, in_thought=False))
+    splitter = ChannelSplitter(app._prompts.chat_format, [], thinking=False, tools=options.tools)
     closers = {*tokens(Q + "}],ab"), *END_IDS}
     for _ in range(3000):
         allowed = np.flatnonzero(

@@ -10,6 +10,7 @@ from gemkiln.chat.prompt.template import ChatTemplate, compile_template
 from gemkiln.chat.request.messages import read_turns
 from gemkiln.chat.request.tools import read_tools
 from gemkiln.families.gemma.declarations import declaration
+from gemkiln.families.gemma.format import GemmaFormat
 from tests.support.tools import copy_published_files, shared
 
 AWKWARD = "  a < b <tag> {{ 7*7 }} {% x %}\r\n\t答案是🦉 \U000f0000 \x00  e\u0301 <0x41> "
@@ -21,7 +22,7 @@ def files(request, checkpoints, tmp_path_factory):
     folder = checkpoints() if small else copy_published_files(tmp_path_factory.mktemp("published"))
     vocabulary = Vocabulary(folder / "tokenizer.json")
     source = (folder / "chat_template.jinja").read_text()
-    template = ChatTemplate(source, {"bos_token": "<bos>"}, vocabulary)
+    template = ChatTemplate(source, {"bos_token": "<bos>"}, GemmaFormat(vocabulary))
     return template, vocabulary, AutoTokenizer.from_pretrained(folder)
 
 

@@ -6,6 +6,7 @@ from gemkiln import RequestError
 from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.chat.prompt.template import ChatTemplate
 from gemkiln.chat.request.messages import Turn, read_turns
+from gemkiln.families.gemma.format import GemmaFormat
 from gemkiln.media.attachments import GivenFile
 
 CALL = {"id": "c1", "function": {"name": "f", "arguments": "{}"}}
@@ -69,6 +70,6 @@ def test_a_bad_message_is_named_with_its_cause(prompt, message):
     "source", ["{{ raise_exception('no') }}", "{{ messages.__class__.__mro__ }}"]
 )
 def test_a_template_that_refuses_or_leaves_its_sandbox_fails_the_request(bundles, source):
-    template = ChatTemplate(source, {}, Vocabulary(bundles() / "tokenizer.json"))
+    template = ChatTemplate(source, {}, GemmaFormat(Vocabulary(bundles() / "tokenizer.json")))
     with pytest.raises(RequestError, match="template refused"):
         template.encode([Turn("user", "Hi")], thinking=False)

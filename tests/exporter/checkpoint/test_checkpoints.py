@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gemkiln import ExportError
-from gemkiln.bundle.folder import open_bundle
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
 
 NORM = "model.decoder.layers.1.input_layernorm.weight"

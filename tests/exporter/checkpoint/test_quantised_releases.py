@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gemkiln import ExportError
-from gemkiln.bundle.folder import open_bundle
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.checkpoint.folder import local_tensors
 from gemkiln_export.export import export
 from gemkiln_export.generated.tokenizer import TEMPLATE

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gemkiln.bundle.folder import open_bundle
+from gemkiln.store.opening import open_bundle
 from tests.support.hub import COMMIT, files_of, running_hub
 from tests.support.tools import GEMKILN, run
 

@@ -10,7 +10,8 @@ import numpy as np
 from ml_dtypes import bfloat16
 from onnx import helper
 
-from gemkiln.backends.sessions import library_path, onnxruntime
+from gemkiln.backends.library import library_path
+from gemkiln.backends.sessions import onnxruntime
 from gemkiln.bundle.contract import DOMAIN, IR_VERSION, PAGE_TOKENS
 from tests.support.null_cuda import counts
 

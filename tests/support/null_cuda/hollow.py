@@ -7,8 +7,7 @@ from unittest import mock
 from gemkiln.bundle.manifest import Checksum, Precision
 from gemkiln.bundle.model import Assistant, Model
 from gemkiln.store.integrity import ALWAYS_HASHED_BYTES
-from gemkiln_export import disk, export, plan
-from gemkiln_export.drafters import adding as drafter
+from gemkiln_export import add_drafter, disk, export, plan
 from gemkiln_export.generated.checkpoint import generated_checkpoint, generated_drafter
 from gemkiln_export.weights.file import Region
 
@@ -30,7 +29,7 @@ def hollow_bundle(folder: Path, model: Model, assistant: Assistant, precision: P
     with (
         mock.patch.object(plan, "fill", leave_holes),
         mock.patch.object(plan, "checksums", checksums),
-        mock.patch.object(drafter, "checksums", checksums),
+        mock.patch.object(add_drafter, "checksums", checksums),
         mock.patch.object(disk, "require_space"),
     ):
         checkpoints = generated_checkpoint(model), generated_drafter(assistant)
@@ -41,5 +40,7 @@ def hollow_bundle(folder: Path, model: Model, assistant: Assistant, precision: P
 def with_layers(model: Model, count: int) -> Model:
     """The last layers of the text model, and no more than that of the tower."""
     text = model.text.model_copy(update={"layers": model.text.layers[-count:]})
-    vision = model.vision.model_copy(update={"layers": min(count, model.vision.layers)})
+    vision = model.vision and model.vision.model_copy(
+        update={"layers": min(count, model.vision.layers)}
+    )
     return model.model_copy(update={"text": text, "vision": vision})

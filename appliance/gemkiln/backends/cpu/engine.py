@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.backends.cpu.huge_pages import prefer_huge_pages
-from gemkiln.backends.engine import DTYPES, Engine, Graph, Tensor, Tensors
-from gemkiln.backends.sessions import create_session, open_graph, retyped_graph
+from gemkiln.backends.engine import Engine, Graph
+from gemkiln.backends.runtime_graphs import retyped_graph
+from gemkiln.backends.sessions import create_session, open_graph
+from gemkiln.backends.tensors import DTYPES, Tensor, Tensors
 from gemkiln.bundle.contract import Element, Port, Signature
 from gemkiln.errors import GemkilnError
 

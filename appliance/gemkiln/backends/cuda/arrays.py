@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gemkiln.backends.cuda import gpu
+from gemkiln.backends.tensors import DeviceTensor, RowIndex, Tensor
 from gemkiln.errors import ClosedError
 
 # From cudaMemcpyKind, and a stream that does not wait for the default one.
@@ -83,9 +84,7 @@ class _Lease:
         self._spare.append(self.address)
 
 
-class DeviceArray:
-    """It is indexed by rows alone. `np.asarray` copies it to the host."""
-
+class DeviceArray(DeviceTensor):
     def __init__(
         self,
         memory: DeviceMemory,
@@ -101,10 +100,7 @@ class DeviceArray:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, rows: int | slice | NDArray[np.intp]) -> "DeviceArray":
+    def __getitem__(self, rows: RowIndex) -> "DeviceArray":
         """A view, or for an array of rows a copy."""
         if isinstance(rows, np.ndarray):
             picked = self._memory.empty((len(rows), *self.shape[1:]), self.dtype)
@@ -118,15 +114,13 @@ class DeviceArray:
         address = self.address + first * math.prod(row_shape) * self.dtype.itemsize
         return DeviceArray(self._memory, self._lease, address, (*count, *row_shape), self.dtype)
 
-    def __setitem__(
-        self, rows: int | slice | NDArray[np.intp], values: "DeviceArray | NDArray[Any]"
-    ) -> None:
+    def __setitem__(self, rows: RowIndex, values: Tensor) -> None:
         if isinstance(rows, np.ndarray):
             for listed, own in _runs(rows):
                 self[own] = values[listed]
             return
         target = self[rows]
-        if isinstance(values, DeviceArray):
+        if isinstance(values, DeviceTensor):
             source, direction = values.address, ON_DEVICE
         else:
             values = np.ascontiguousarray(values, self.dtype)

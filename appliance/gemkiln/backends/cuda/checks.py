@@ -16,13 +16,14 @@ from onnx import helper, numpy_helper
 
 from gemkiln.backends.cpu.engine import CpuEngine
 from gemkiln.backends.cuda.engine import CudaEngine
+from gemkiln.backends.cuda.kernel_choice import OPERATORS
 from gemkiln.backends.cuda.selftest import experts_check
-from gemkiln.backends.engine import DTYPES, ELEMENTS, Engine
-from gemkiln.backends.sessions import small_graph
+from gemkiln.backends.engine import Engine
+from gemkiln.backends.runtime_graphs import small_graph
+from gemkiln.backends.tensors import DTYPES, ELEMENTS
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import EXPERT_BLOCK, PAGE_TOKENS, Element, Port, Signature
 from gemkiln.bundle.manifest import Precision
-from gemkiln.scheduler.memory.cuda_plan import OPERATORS
 
 BF16 = DTYPES[Element.BFLOAT16]
 # As a share of the largest value due. Rounding one value to bf16 moves it by up to 0.004 of itself.

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,18 +11,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends import sessions
+from gemkiln.backends import library, sessions
 from gemkiln.backends.cuda.arrays import DeviceArray, DeviceMemory
 from gemkiln.backends.cuda.gpu import PROVIDER
 from gemkiln.backends.cuda.replay import ReplayedGraph, uncaptured
-from gemkiln.backends.engine import DTYPES, Engine, Graph, Tensor, Tensors
+from gemkiln.backends.engine import Engine, Graph
+from gemkiln.backends.runtime_graphs import small_graph
 from gemkiln.backends.sessions import Session
+from gemkiln.backends.tensors import DTYPES, Tensor, Tensors
 from gemkiln.bundle.contract import Element, Port, Signature
 from gemkiln.errors import GemkilnError
-from gemkiln.scheduler.memory.cuda_plan import WarmUps
 
 ERRORS_ONLY = 3
 RELEASE_SECONDS = 0.5
+
+# For each graph's file, the sizes of its dimensions in each warm-up run.
+WarmUps = Mapping[str, Sequence[Mapping[str, int]]]
 
 
 class CudaEngine(Engine):
@@ -130,7 +134,7 @@ class CudaEngine(Engine):
             outputs=(Port("sums", Element.FLOAT, ("count",)),),
         )
         axes = numpy_helper.from_array(np.array([1]), "axes")
-        return self.open(sessions.small_graph(nodes, signature, [axes]), signature)
+        return self.open(small_graph(nodes, signature, [axes]), signature)
 
     def _session(self, graph: Path | bytes, replayed: bool) -> Session:
         options = sessions.session_options(threads=1)
@@ -142,7 +146,7 @@ class CudaEngine(Engine):
         }.items():
             options.add_session_config_entry(key, value)
         if self._kernels:
-            options.register_custom_ops_library(sessions.library_path())
+            options.register_custom_ops_library(library.library_path())
         if "MaskedAttention" not in self._kernels:
             # Each ScatterND of its body would warn of repeated indices, whose values are equal.
             sessions.onnxruntime.set_default_logger_severity(ERRORS_ONLY)

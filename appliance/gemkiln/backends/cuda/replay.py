@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gemkiln.backends.engine import Graph, Tensor, Tensors
+from gemkiln.backends.engine import Graph
 from gemkiln.backends.sessions import run_options
-from gemkiln.bundle.contract import Port
-from gemkiln.cache.pages import NO_PAGE
+from gemkiln.backends.tensors import Tensor, Tensors
+from gemkiln.bundle.contract import NO_PAGE, Port
 
 GRAPH_ID = "gpu_graph_id"
 # Later shapes run the plain way.

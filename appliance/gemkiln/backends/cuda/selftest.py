@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gemkiln.backends import sessions
+from gemkiln.backends import library, sessions
 from gemkiln.backends.cuda.gpu import Gpu
 from gemkiln.bundle.manifest import Precision
 from gemkiln.paths import home
@@ -27,12 +27,12 @@ Faults = dict[str, str | None]
 
 
 def built_kernels() -> tuple[str, ...]:
-    return sessions.listed_by_library("gemkiln_cuda_operator")
+    return library.listed_by_library("gemkiln_cuda_operator")
 
 
 def kernel_build() -> str:
     """Whether and how they were built, as a phrase."""
-    phrase = ctypes.CDLL(sessions.library_path()).gemkiln_cuda_build
+    phrase = ctypes.CDLL(library.library_path()).gemkiln_cuda_build
     phrase.restype = ctypes.c_char_p
     return str(phrase().decode())
 
@@ -80,6 +80,6 @@ def _run_checks(names: Sequence[str]) -> Faults:
 def _record(gpu: Gpu) -> Path:
     """A pass holds for this GPU, driver, ONNX Runtime, build of our kernels and set of checks."""
     digest = hashlib.sha256(f"{gpu} {sessions.RUNTIME_VERSION}".encode())
-    for path in (Path(sessions.library_path()), CHECKS_FILE):
+    for path in (Path(library.library_path()), CHECKS_FILE):
         digest.update(path.read_bytes())
     return home() / "self-test" / digest.hexdigest()[:16]

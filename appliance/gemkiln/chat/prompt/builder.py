@@ -9,14 +9,14 @@ from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.chat.prompt.continuation import begun_tokens, split_begun_reply
 from gemkiln.chat.prompt.overflow import fit_prompt, require_room
-from gemkiln.chat.prompt.prompt import ImageSpan, Prompt
+from gemkiln.chat.prompt.prompt import Prompt
 from gemkiln.chat.prompt.template import ChatTemplate
 from gemkiln.chat.request.messages import Turn
 from gemkiln.chat.request.schemas import with_instruction
 from gemkiln.errors import RequestError
-from gemkiln.families.gemma.declarations import declaration
+from gemkiln.families import CHAT_FORMATS
 from gemkiln.media.attachments import Attachment, GivenFile, View, quoted, views_of
-from gemkiln.media.image_grid import Picture
+from gemkiln.media.image_grid import ImageSpan, Picture
 from gemkiln.options import Options
 
 
@@ -24,8 +24,9 @@ class PromptBuilder:
     def __init__(self, bundle: Bundle) -> None:
         self._model = bundle.model
         self.vocabulary = Vocabulary(bundle.folder / TOKENIZER_FILE)
+        self.chat_format = CHAT_FORMATS[bundle.model.chat_format](self.vocabulary)
         source = (bundle.folder / TEMPLATE_FILE).read_text(encoding="utf-8")
-        self._template = ChatTemplate(source, bundle.model.tokens.template_names, self.vocabulary)
+        self._template = ChatTemplate(source, bundle.model.tokens.template_names, self.chat_format)
 
     def build(self, turns: Sequence[Turn], options: Options, context: int) -> Prompt:
         prompt = self.draft(turns, options, context)
@@ -39,13 +40,13 @@ class PromptBuilder:
             turns, begun = split_begun_reply(turns)
         if options.json_schema is not None:
             turns = with_instruction(turns, options.json_schema)
-        tools = [*map(declaration, options.tools)]
+        tools = [*map(self.chat_format.declaration, options.tools)]
         turns, pictures = self._with_files_read(turns, options, context)
 
         def of(kept: Sequence[Turn]) -> Prompt:
             rendered = self._template.encode(kept, thinking=options.thinking, tools=tools)
             if begun:
-                rendered += begun_tokens(begun, rendered, self.vocabulary)
+                rendered += begun_tokens(begun, rendered, self.chat_format)
             shown = [pictures[id(file)] for file in _files(kept)]
             return replace(
                 self._with_pictures(rendered, shown), dropped_messages=len(turns) - len(kept)
@@ -62,6 +63,12 @@ class PromptBuilder:
         return Attachment(name=file.name, text=None, views=views, tokens=tokens)
 
     def _views(self, file: GivenFile, number: int, options: Options, room: float) -> Iterator[View]:
+        if self._model.vision is None:
+            raise RequestError(
+                f"This model has no vision tower, so it cannot see {file.label(number)}. "
+                "Send text alone, or use a model that reads pictures.",
+                code="no_vision",
+            )
         budgets = options.image_tokens, options.strip_tokens
         return views_of(file, number, *budgets, self._model.vision, room)
 
@@ -84,6 +91,8 @@ class PromptBuilder:
 
     def _with_pictures(self, rendered: list[int], pictures: Sequence[Picture]) -> Prompt:
         tokens = self._model.tokens
+        if tokens.image is None or tokens.image_start is None or tokens.image_end is None:
+            return Prompt(rendered, system_end=self.chat_format.system_end(rendered))
         if rendered.count(tokens.image) != len(pictures):
             raise RequestError(
                 f"The model's chat template made room for {rendered.count(tokens.image)} pictures "
@@ -101,13 +110,7 @@ class PromptBuilder:
                 *[tokens.image] * span.picture.grid.tokens,
                 tokens.image_end,
             ]
-        return Prompt(ids, tuple(spans), self._system_end(ids))
-
-    def _system_end(self, ids: list[int]) -> int:
-        turn, label = self.vocabulary.markers.get("<|turn>"), self.vocabulary.encode_text("system")
-        starts = [position for position, token in enumerate(ids) if token == turn]
-        is_system = len(starts) > 1 and ids[starts[0] + 1 :][: len(label)] == label
-        return starts[1] if is_system else 0
+        return Prompt(ids, tuple(spans), self.chat_format.system_end(ids))
 
 
 def _files(turns: Sequence[Turn]) -> list[GivenFile]:

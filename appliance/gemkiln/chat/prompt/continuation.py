@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from gemkiln.bundle.vocabulary import Vocabulary
-from gemkiln.chat.reply.channels import CLOSE, LABEL, OPEN, ends_in_thought
 from gemkiln.chat.request.messages import Turn
 from gemkiln.errors import RequestError
+from gemkiln.families.chat_format import ChatFormat
 
 
 def split_begun_reply(turns: Sequence[Turn]) -> tuple[Sequence[Turn], Turn]:
@@ -18,17 +17,15 @@ def split_begun_reply(turns: Sequence[Turn]) -> tuple[Sequence[Turn], Turn]:
     return before, last
 
 
-def begun_tokens(reply: Turn, prompt: Sequence[int], vocabulary: Vocabulary) -> list[int]:
+def begun_tokens(reply: Turn, prompt: Sequence[int], chat_format: ChatFormat) -> list[int]:
     """As the model wrote them: a thought, which may be empty, and then any text.
 
     The template would trim the text, drop the thought and end the turn.
     """
     text, thought = "".join(map(str, reply.parts)), reply.details.get("reasoning_content", "")
-    start, end = map(vocabulary.markers.get, (OPEN, CLOSE))
-    if start is None or end is None or prompt[-1] == end or not (text or thought):
-        return vocabulary.encode_text(text)
-    if ends_in_thought(prompt, vocabulary):
-        tokens = vocabulary.encode_text(thought)
-    else:
-        tokens = [start, *vocabulary.encode_text(LABEL), *vocabulary.encode_text(thought)]
-    return [*tokens, end, *vocabulary.encode_text(text)] if text else tokens
+    encode, opening = chat_format.vocabulary.encode_text, chat_format.thought_opening()
+    closing = chat_format.token(chat_format.markers.thought_close)
+    if not opening or closing is None or prompt[-1] == closing or not (text or thought):
+        return encode(text)
+    tokens = [*([] if chat_format.ends_in_thought(prompt) else opening), *encode(thought)]
+    return [*tokens, closing, *encode(text)] if text else tokens

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.errors import RequestError
+from gemkiln.families.chat_format import ChatFormat
 from gemkiln.options import LONGEST_CANVAS
 from gemkiln.schemas.values import valid_text
 
@@ -37,28 +37,21 @@ class GappedCanvas:
         return "".join(text + gap for text, gap in zip(self.texts, [*gaps, ""], strict=True)), gaps
 
 
-def read_gaps(text: str | Parts, vocabulary: Vocabulary) -> GappedCanvas:
+def read_gaps(text: str | Parts, chat_format: ChatFormat) -> GappedCanvas:
     texts, lengths = separated(text)
-    tokens, gaps = opening(vocabulary), []
+    # The model begins every answer with an empty thought.
+    vocabulary, tokens, gaps = chat_format.vocabulary, chat_format.empty_thought(), []
     for before, length in zip(texts, lengths, strict=False):
         # A word's token holds the space before it, so that space belongs to the gap.
         tokens += vocabulary.encode_text(before.removesuffix(" "))
         gaps.append(slice(len(tokens), len(tokens) + length))
         tokens += [GAP] * min(length, LONGEST_CANVAS)
     tokens += vocabulary.encode_text(texts[-1])
-    return GappedCanvas(texts, closed(tokens, vocabulary, "The text with its gaps"), gaps)
+    return GappedCanvas(texts, closed(tokens, chat_format, "The text with its gaps"), gaps)
 
 
-def opening(vocabulary: Vocabulary) -> list[int]:
-    """The empty thought with which the model begins every answer."""
-    start, end = map(vocabulary.markers.get, ("<|channel>", "<channel|>"))
-    return (
-        [] if start is None or end is None else [start, *vocabulary.encode_text("thought\n"), end]
-    )
-
-
-def closed(tokens: list[int], vocabulary: Vocabulary, what: str) -> list[int]:
-    end = vocabulary.markers.get("<turn|>")
+def closed(tokens: list[int], chat_format: ChatFormat, what: str) -> list[int]:
+    end = chat_format.token(chat_format.markers.turn_close)
     whole = tokens if end is None else [*tokens, end]
     if len(whole) > LONGEST_CANVAS:
         raise RequestError(

@@ -5,19 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.media.image_grid import Picture
-
-
-@dataclass(frozen=True)
-class ImageSpan:
-    """The positions that a picture's soft tokens take."""
-
-    start: int
-    picture: Picture
-
-    @property
-    def end(self) -> int:
-        return self.start + self.picture.grid.tokens
+from gemkiln.media.image_grid import ImageSpan
 
 
 @dataclass(frozen=True)

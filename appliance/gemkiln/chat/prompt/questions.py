@@ -4,9 +4,9 @@ import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gemkiln.bundle.vocabulary import Vocabulary
-from gemkiln.chat.prompt.gaps import GAP, closed, opening
+from gemkiln.chat.prompt.gaps import GAP, closed
 from gemkiln.errors import RequestError
+from gemkiln.families.chat_format import ChatFormat
 from gemkiln.schemas.values import valid_text
 
 # Labels may be any text, and a letter is one token in one place whatever they are.
@@ -49,13 +49,14 @@ def request_for(text: str, questions: Questions) -> str:
     return "\n\n".join(filter(None, [text.strip(), instruction, *asked]))
 
 
-def answer_sheet(questions: Questions, vocabulary: Vocabulary) -> AnswerSheet:
+def answer_sheet(questions: Questions, chat_format: ChatFormat) -> AnswerSheet:
+    vocabulary = chat_format.vocabulary
     spelled = [vocabulary.encode_text(f" {letter}") for letter in LETTERS]
     space = spelled[0][:-1]  # empty where a letter's token holds its space
     if any(tokens[:-1] != space for tokens in spelled):
         raise RequestError("This model's tokenizer has no token for each letter. Use chat.")
-    tokens = opening(vocabulary)
+    tokens = chat_format.empty_thought()
     for number in range(1, len(questions) + 1):
         tokens += [*vocabulary.encode_text("\n" * (number > 1) + f"{number}."), *space, GAP]
     letters = [tokens[-1] for tokens in spelled[: max(map(len, questions.values()))]]
-    return AnswerSheet(closed(tokens, vocabulary, "The answers"), letters)
+    return AnswerSheet(closed(tokens, chat_format, "The answers"), letters)

@@ -8,13 +8,12 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.chat.request.messages import Turn
 from gemkiln.errors import RequestError
+from gemkiln.families.chat_format import ChatFormat
 from gemkiln.schemas.values import Json
 
 PRIVATE_USE = range(0xF0000, 0x110000)
-FOUND_NEXT = "{%- set next_nt.found = true -%}"
 
 
 def compile_template(source: str) -> Template:
@@ -33,17 +32,15 @@ def compile_template(source: str) -> Template:
     # These tags only mark text for training, so they become a block that always renders.
     source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", source)
     source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
-    # Gemma's template goes on through all later messages once it has found the next one, which
-    # takes minutes for some thousands.
-    source = source.replace(FOUND_NEXT, FOUND_NEXT + "{%- break -%}")
     return environment.from_string(source)
 
 
 class ChatTemplate:
-    def __init__(self, source: str, names: Mapping[str, str], vocabulary: Vocabulary) -> None:
-        self._template = compile_template(source)
+    def __init__(self, source: str, names: Mapping[str, str], chat_format: ChatFormat) -> None:
+        self._template = compile_template(chat_format.mended_template(source))
+        self._format = chat_format
         self._names = names
-        self._vocabulary = vocabulary
+        self._vocabulary = vocabulary = chat_format.vocabulary
         longest_first = sorted(vocabulary.markers, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._openers = sorted({marker[0] for marker in vocabulary.markers})
@@ -64,9 +61,11 @@ class ChatTemplate:
             raise RequestError("The prompt holds every private-use character. Remove some.")
         restore = {stand_in: opener for opener, stand_in in hide.items()}
         ids: list[int] = []
-        rendered = self._render(given := _translated(given, hide), thinking)
-        if turns[-1].role == "tool" and rendered.rfind("<turn|>") > rendered.rfind("<|turn>"):
-            rendered = self._render(given | {"messages": _text_first(given["messages"])}, thinking)
+        given = _translated(given, hide)
+        rendered = self._format.render(
+            given["messages"],
+            lambda messages: self._render(given | {"messages": messages}, thinking),
+        )
         for index, piece in enumerate(self._marker.split(rendered)):
             if index % 2:
                 ids.append(self._vocabulary.markers[piece])
@@ -93,17 +92,6 @@ def _message(turn: Turn) -> Json:
     ]
     content = turn.content if isinstance(turn.content, str) else parts
     return {"role": turn.role, "content": content, **turn.details}
-
-
-def _text_first(messages: list[Json]) -> list[Json]:
-    """Gemma's template puts a message's text after its calls' results and ends the turn there,
-    which leaves the model none to answer in. As a message of its own, the text goes where it was
-    written.
-    """
-    last = max((n for n, message in enumerate(messages) if "tool_calls" in message), default=0)
-    said = dict(messages[last])
-    calls = {"role": said["role"], "content": "", "tool_calls": said.pop("tool_calls", [])}
-    return [*messages[:last], said, calls, *messages[last + 1 :]]
 
 
 def _translated(value: Any, table: Mapping[int, int]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from gemkiln.chat.reply.channels import ChannelSplitter, Piece
 from gemkiln.chat.reply.logprobs import Logprobs
 from gemkiln.events import Delta, FinishReason
-from gemkiln.families.gemma.call_parser import Call
+from gemkiln.families.chat_format import Call
 
 
 class ReplyWriter:

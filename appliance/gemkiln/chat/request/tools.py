@@ -1,16 +1,14 @@
 """Checks tool definitions, the choice among them, and the calls in a conversation's history."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import cast
 
 from gemkiln.chat.request.functions import describe_function
 from gemkiln.errors import RequestError
-from gemkiln.schemas.values import Json, as_json
+from gemkiln.schemas.values import TOOL_NAME, Json, as_json
 
-TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 CHOICES = ("auto", "none", "required")
 
 
@@ -18,7 +16,9 @@ def read_tools(tools: Sequence[object]) -> list[Json]:
     definitions = [_read_tool(tool, f"Tool {number}") for number, tool in enumerate(tools, 1)]
     names = [definition["function"]["name"] for definition in definitions]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise RequestError(f"Two tools are called '{twice[0]}'. Give each its own name.")
+        raise RequestError(
+            f"Two tools are called '{twice[0]}'. Give each its own name.", param="tools"
+        )
     return definitions
 
 
@@ -34,7 +34,9 @@ def read_choice(choice: object, tools: Sequence[Json]) -> str | Json:
     names = [tool["function"]["name"] for tool in tools]
     if name not in names:
         remedy = f"Use {', '.join([*CHOICES, *names[:20]])}." if tools else "Give tools too."
-        raise RequestError(f"tool_choice={name!r:.60} cannot be used. {remedy}")
+        raise RequestError(
+            f"tool_choice={name!r:.60} cannot be used. {remedy}", param="tool_choice"
+        )
     return {"type": "function", "function": {"name": name}}
 
 

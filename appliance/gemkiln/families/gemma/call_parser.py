@@ -1,6 +1,5 @@
 """The grammar of a tool call: `call:name{key:value,...}`, with strings between quote tokens."""
 
-import hashlib
 import math
 import re
 from collections import deque
@@ -8,24 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gemkiln.chat.request.tools import TOOL_NAME
-from gemkiln.schemas.values import MAX_DEPTH, Json
+from gemkiln.families.chat_format import Call
+from gemkiln.schemas.values import MAX_DEPTH, TOOL_NAME
 
 PUNCTUATION = re.compile(r"([{}\[\],:])")
 NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 WORDS = {"true": True, "false": False, "null": None}
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: Json
-
-    def in_message(self, *identity: int) -> Json:
-        """In OpenAI's shape. The id follows from `identity`, so that a seed repeats it."""
-        digest = hashlib.sha256(repr((identity, self)).encode()).hexdigest()
-        function = {"name": self.name, "arguments": self.arguments}
-        return {"id": f"call_{digest[:24]}", "type": "function", "function": function}
 
 
 @dataclass(frozen=True)

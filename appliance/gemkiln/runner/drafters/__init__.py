@@ -1,6 +1,7 @@
 """Speculative decoding: a drafter guesses ahead, and the target checks all guesses in one run."""
 
-from gemkiln.backends.engine import Engine, Tensors
+from gemkiln.backends.engine import Engine
+from gemkiln.backends.tensors import Tensors
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.folder import Bundle
 from gemkiln.runner.drafters.assistant import AssistantDrafter

@@ -5,7 +5,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gemkiln.backends.engine import Engine, Tensor, Tensors
+from gemkiln.backends.engine import Engine
+from gemkiln.backends.tensors import Tensor, Tensors
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.folder import Bundle
@@ -59,7 +60,7 @@ class AssistantDrafter:
     ) -> list[Tensor]:
         """The drafts, their logits and the next states. The position stays that of the round."""
         positions = np.array([round_.start for round_ in rounds], np.int32)
-        draws = [(r.drawing, range(r.start + ahead + 1, r.start + ahead + 2)) for r in rounds]
+        draws = [(r.draw_settings, range(r.start + ahead + 1, r.start + ahead + 2)) for r in rounds]
         feeds = {
             "token_ids": np.array(tokens, np.int32),
             "positions": positions,

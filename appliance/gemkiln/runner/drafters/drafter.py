@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from gemkiln.backends.engine import Tensor
+from gemkiln.backends.tensors import Tensor
 from gemkiln.cache.pages import PageTable
 from gemkiln.runner.segments import Round
 

@@ -1,22 +1,18 @@
 """What a model will take of a GPU's memory. All of it is allocated at the start."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gemkiln.backends.cuda.engine import CudaEngine, WarmUps
+from gemkiln.backends.cuda.kernel_choice import OPERATORS
+from gemkiln.backends.engine import Engine
 from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import EXPERT_BITS, PAGE_TOKENS
 from gemkiln.errors import GemkilnError
-from gemkiln.options import IMAGE_BUDGETS
 from gemkiln.runner.next_token_head import ROWS_AT_ONCE
-from gemkiln.scheduler.memory.plan import (
-    FLOAT_BYTES,
-    REMEMBERED_IMAGE_TOKENS,
-    SESSION_BYTES,
-    TOKEN_BYTES,
-    MemoryPlan,
-)
+from gemkiln.runner.picture_cache import REMEMBERED_IMAGE_TOKENS
+from gemkiln.scheduler.memory.plan import FLOAT_BYTES, SESSION_BYTES, TOKEN_BYTES, MemoryPlan
 
-OPERATORS = ("MaskedAttention", "SharedAttention", "Sample", "Draw")
 # Allowances, which no dry run can measure: for CUDA's context, code and cuBLAS on the device, and
 # for the same libraries on the host.
 DEVICE_ALLOWANCE, HOST_ALLOWANCE = 1_500_000_000, 1_500_000_000
@@ -27,8 +23,6 @@ ATTENTION_SCRATCH = 20_000_000
 BF16_BYTES = 2
 # Stock kernels count a tensor's elements in 32 bits.
 MOST_ELEMENTS = 2**31 - 1
-
-WarmUps = Mapping[str, Sequence[Mapping[str, int]]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +36,9 @@ class CudaPlan(MemoryPlan):
     kernels: tuple[str, ...] = OPERATORS
     unified: bool = False
     cuda_graphs: bool = False
+
+    def open_engine(self, threads: int) -> Engine:
+        return CudaEngine(self.kernels, self.replayed, self.warm_ups)
 
     @property
     def replayed(self) -> tuple[str, ...]:
@@ -58,14 +55,14 @@ class CudaPlan(MemoryPlan):
         """The largest run comes first, so that the others fit in its workspace. The experts choose
         their tactics for each power of two of rows.
         """
-        picture, slots = max(IMAGE_BUDGETS), -(-self.context // PAGE_TOKENS)
+        picture, slots = self.picture_rows, -(-self.context // PAGE_TOKENS)
         rows = [self.batch_rows, *(1 << n for n in reversed(range(self.batch_rows.bit_length())))]
         drawn = self._drawn_rows
         return {
             files.BACKBONE_FILE: [{"rows": n, "tables": self.slots, "slots": slots} for n in rows],
             files.HEAD_FILE: [{"rows": self.batch_rows, "chosen": self.sampled_rows}],
             files.NEXT_TOKEN_FILE: [{"rows": drawn, "masks": drawn}],
-            files.VISION_FILE: [{"patches": self._patches, "tokens": picture}],
+            files.VISION_FILE: [{"patches": self.patches, "tokens": picture}],
             files.DRAFTER_GRAPH_FILE: [{"rows": self.slots, "slots": slots, "masks": 0}],
         }
 
@@ -86,10 +83,6 @@ class CudaPlan(MemoryPlan):
         return self._backbone + self._heads + self._tower + self._between + self._attention_bodies
 
     @property
-    def _patches(self) -> int:
-        return max(IMAGE_BUDGETS) * self.model.vision.pool_size**2
-
-    @property
     def _drawn_rows(self) -> int:
         return max(self.round_rows, ROWS_AT_ONCE)
 
@@ -107,8 +100,13 @@ class CudaPlan(MemoryPlan):
         text = self.model.text
         stack = 2 * text.experts * text.expert_width * text.width * EXPERT_BITS[self.precision] // 8
         experts = text.experts_per_token * (5 * text.width + 8 * text.expert_width)
+        dense = 0 if text.experts else 6 * text.mlp_width  # its gate passes through fp32
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
-        return 2 * stack + BF16_BYTES * self.batch_rows * (experts + 4 * heads) + ATTENTION_SCRATCH
+        return (
+            2 * stack
+            + BF16_BYTES * self.batch_rows * (experts + dense + 4 * heads)
+            + ATTENTION_SCRATCH
+        )
 
     @property
     def _heads(self) -> int:
@@ -119,16 +117,17 @@ class CudaPlan(MemoryPlan):
 
     @property
     def _tower(self) -> int:
-        vision = self.model.vision
+        if not (vision := self.model.vision):
+            return 0
         per_patch = 4 * BF16_BYTES * (vision.mlp_width + vision.width)
         per_patch += 2 * FLOAT_BYTES * vision.mlp_width  # the gate, before and after GELU
-        return self._patches * per_patch + ATTENTION_SCRATCH
+        return self.patches * per_patch + ATTENTION_SCRATCH
 
     @property
     def _between(self) -> int:
         """An array takes up to twice its size, and the smaller ones before it as much again."""
-        text = self.model.text
-        pixels = self._patches * 3 * self.model.vision.patch_size**2
+        text, vision = self.model.text, self.model.vision
+        pixels = self.patches * 3 * vision.patch_size**2 if vision else 0
         logits = self._drawn_rows * text.vocabulary
         rows = 3 * self.batch_rows + REMEMBERED_IMAGE_TOKENS // 2
         if self.cuda_graphs:  # an input and an output for each number of rows
@@ -143,7 +142,7 @@ class CudaPlan(MemoryPlan):
         copies, size = 4 * BF16_BYTES * self._widest_keys, 0
         if "MaskedAttention" not in self.kernels:
             size += (self._listed_keys + self.batch_rows) * (copies + 24 * self.batch_rows)
-            size += 13 * self._patches**2
+            size += 13 * self.patches**2
         if "SharedAttention" not in self.kernels:
             size += self._listed_keys * copies
         return size

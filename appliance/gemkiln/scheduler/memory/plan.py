@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
 
+from gemkiln.backends.cpu.engine import CpuEngine
+from gemkiln.backends.engine import Engine
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.model import LayerKind, Model
 from gemkiln.cache.pages import pages_needed
 from gemkiln.errors import GemkilnError
 from gemkiln.options import IMAGE_BUDGETS, MOST_DRAFTS
+from gemkiln.runner.picture_cache import REMEMBERED_IMAGE_TOKENS
 
 DEFAULT_CHUNK_TOKENS = 512
 MOST_SLOTS = 4
@@ -19,7 +22,6 @@ MOST_SLOTS = 4
 USUAL_CONTEXT, LEAST_CONTEXT = 32_768, 2048
 # Unless told otherwise, the cache leaves the rest of the spare memory to other programs.
 CACHE_SHARE = 0.6
-REMEMBERED_IMAGE_TOKENS = 8 * max(IMAGE_BUDGETS)
 FLOAT_BYTES = 4
 # The sampler's own limits, in ops/cpu/sample.cc and soft_embedding.cc.
 SAMPLED_ROWS, SOFT_EMBEDDING_SEGMENTS = 256, 16
@@ -40,10 +42,22 @@ class MemoryPlan:
     # What it is held against, as an error names it.
     pool: str = "memory"
 
+    def open_engine(self, threads: int) -> Engine:
+        return CpuEngine(threads)
+
     @property
     def pages(self) -> dict[LayerKind, int]:
-        longest_chunk = max(self.chunk_tokens, *IMAGE_BUDGETS)
+        longest_chunk = max(self.chunk_tokens, self.picture_rows)
         return pages_needed(self.model.text, self.context, longest_chunk, self.slots)
+
+    @property
+    def picture_rows(self) -> int:
+        return max(IMAGE_BUDGETS) if self.model.vision else 0
+
+    @property
+    def patches(self) -> int:
+        """Of the largest picture."""
+        return self.picture_rows * self.model.vision.pool_size**2 if self.model.vision else 0
 
     @property
     def canvas_rows(self) -> int:
@@ -55,7 +69,7 @@ class MemoryPlan:
 
     @property
     def batch_rows(self) -> int:
-        return max(self.canvas_rows, self.round_rows) + self.chunk_tokens + max(IMAGE_BUDGETS)
+        return max(self.canvas_rows, self.round_rows) + self.chunk_tokens + self.picture_rows
 
     @property
     def sampled_rows(self) -> int:
@@ -76,7 +90,7 @@ class MemoryPlan:
 
         The factors are fitted to measurements; benchmarks/long_context.py checks them.
         """
-        text, vision, picture = self.model.text, self.model.vision, max(IMAGE_BUDGETS)
+        text, vision = self.model.text, self.model.vision
         canvases, rounds = self.canvas_rows, self.round_rows
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
         inner = text.mlp_width + text.experts_per_token * text.expert_width
@@ -84,8 +98,10 @@ class MemoryPlan:
         per_sampled_row = text.vocabulary + SOFT_EMBEDDING_SEGMENTS * text.width
         head = min(canvases, SAMPLED_ROWS) * per_sampled_row + 3 * canvases * text.width
         head += rounds * text.vocabulary
-        per_patch = 9 * vision.patch_size**2 + 8 * vision.width + vision.mlp_width // 2
-        tower = picture * vision.pool_size**2 * per_patch + REMEMBERED_IMAGE_TOKENS * text.width
+        tower = 0
+        if vision:
+            per_patch = 9 * vision.patch_size**2 + 8 * vision.width + vision.mlp_width // 2
+            tower = self.patches * per_patch + REMEMBERED_IMAGE_TOKENS * text.width
         return (
             FLOAT_BYTES * (backbone + head + tower) + SESSION_BYTES + TOKEN_BYTES * text.vocabulary
         )

@@ -5,9 +5,9 @@ No part can hold a path: a picture is a data URL, or it is refused.
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from gemkiln.options import CHAT_OPTIONS, FILL_OPTIONS, READ_OPTIONS, ImageTokens, Mode
+from gemkiln.options import CHAT_OPTIONS, FILL_OPTIONS, READ_OPTIONS, Options
 from gemkiln.server import limits
 from gemkiln.server.errors import Refusal
 
@@ -112,48 +112,39 @@ class StreamOptions(Closed):
 
 class Body(Closed):
     model: str | None = None
-    seed: int | None = None
-    image_tokens: ImageTokens | None = None
-    strip_tokens: int | None = None
 
     def fields(self, names: tuple[str, ...]) -> dict[str, Any]:
         given = self.model_dump(by_alias=True, exclude={"messages", "images", "prompt"})
         return {name: given[name] for name in names if given[name] is not None}
 
 
-class SampledBody(Body):
-    max_steps: int | None = None
-    entropy_bound: float | None = None
-    confidence_threshold: float | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    truncate: bool | None = None
+def with_options(names: tuple[str, ...]) -> Any:
+    """A body with a field for each option. The Python API checks their limits."""
+    fields: dict[str, Any] = {
+        field_name: (
+            field.annotation | None,
+            Field(None, alias=field.alias, description=field.description),
+        )
+        for field_name, field in Options.model_fields.items()
+        if (field.alias or field_name) in names and field.annotation
+    }
+    return create_model("OptionsBody", __base__=Body, **fields)
 
 
-class ChatBody(SampledBody):
+class ChatBody(with_options(CHAT_OPTIONS)):  # type: ignore[misc]
     messages: Messages
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     stream_canvas: bool | None = Field(None, description="Adds `step` and `progress` chunks.")
-    max_tokens: int | None = None
     max_completion_tokens: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=limits.MOST_STOPS)] | None = None
     tools: list[dict[str, Any]] | None = Field(None, max_length=limits.MOST_TOOLS)
     tool_choice: str | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
-    thinking: bool | None = None
-    continue_final_message: bool | None = None
-    logprobs: bool | None = None
-    top_logprobs: int | None = None
-    mode: Mode | None = None
-    canvas_length: int | None = None
-    draft_tokens: int | None = None
     n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -174,7 +165,7 @@ class ChatBody(SampledBody):
 
     def options(self) -> dict[str, Any]:
         self._refuse_what_we_lack()
-        options, effort = self.fields(CHAT_OPTIONS), self.reasoning_effort
+        options, effort = dict(self.fields(CHAT_OPTIONS)), self.reasoning_effort
         shape = self.response_format and self.response_format.as_schema()
         for theirs, ours, value in (
             ("max_completion_tokens", "max_tokens", self.max_completion_tokens),
@@ -195,7 +186,7 @@ class ChatBody(SampledBody):
                 raise Refusal(400, f"{name} needs stream to be true. Set that too.", param=name)
 
 
-class ReadBody(Body):
+class ReadBody(with_options(READ_OPTIONS)):  # type: ignore[misc]
     text: str = ""
     questions: dict[str, list[str]]
     images: list[str] = Field([], description="Base64 data: URLs.")
@@ -205,10 +196,10 @@ class ReadBody(Body):
         return self.images
 
     def options(self) -> dict[str, Any]:
-        return self.fields(READ_OPTIONS)
+        return dict(self.fields(READ_OPTIONS))
 
 
-class FillBody(SampledBody):
+class FillBody(with_options(FILL_OPTIONS)):  # type: ignore[misc]
     text: str | list[str | int]
     prompt: str | Messages | None = None
     images: list[str] = Field([], description="Base64 data: URLs.")
@@ -219,4 +210,4 @@ class FillBody(SampledBody):
         return [*self.images, *(url for message in messages for url in message.pictures)]
 
     def options(self) -> dict[str, Any]:
-        return self.fields(FILL_OPTIONS)
+        return dict(self.fields(FILL_OPTIONS))

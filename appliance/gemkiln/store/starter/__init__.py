@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from gemkiln.bundle.manifest import FORMAT_VERSIONS, Target, read_manifest
+from gemkiln.bundle.manifest import FORMAT_VERSION, Target, read_manifest
 from gemkiln.errors import BundleError
 from gemkiln.paths import home
 from gemkiln.store.integrity import check_files
@@ -40,7 +40,7 @@ def starter_bundle(target: Target = "cpu") -> Path:
 
 
 def _edition(target: Target) -> str:
-    digest = hashlib.sha256(f"{version('gemkiln')} {FORMAT_VERSIONS[target]} {target}".encode())
+    digest = hashlib.sha256(f"{version('gemkiln')} {FORMAT_VERSION} {target}".encode())
     for path in sorted([*CHECKPOINT.iterdir(), *DRAFTER_CHECKPOINT.iterdir()]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

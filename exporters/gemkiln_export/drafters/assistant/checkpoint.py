@@ -8,8 +8,7 @@ from gemkiln.bundle.model import Assistant, TextModel
 from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.folder import check_layout, local_tensors, reading
 from gemkiln_export.checkpoint.tensors import Tensors
-from gemkiln_export.families.gemma.config import describe_assistant
-from gemkiln_export.families.gemma.variants import check_assistant
+from gemkiln_export.drafters.assistant.config import check_assistant, describe_assistant
 
 
 @dataclass(frozen=True)

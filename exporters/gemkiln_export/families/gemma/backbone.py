@@ -5,26 +5,20 @@ import onnx_ir as ir
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import RowKind
-from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.bundle.model import Model, TextModel
-from gemkiln_export.checkpoint.inventory import Inventory
+from gemkiln_export.families.family import Lowering
 from gemkiln_export.graphs.builder import ModelBuilder
 from gemkiln_export.graphs.components import Components
 from gemkiln_export.graphs.targets import COMPONENTS
-from gemkiln_export.weights.file import WeightFile
 
 
-def build_backbone(
-    model: Model,
-    precision: Precision,
-    target: Target,
-    inventory: Inventory,
-    file: WeightFile,
-    embedding: ir.ExternalTensor,
-) -> bytes:
+def build_backbone(lowering: Lowering, embedding: ir.ExternalTensor) -> bytes:
+    model, precision, target = lowering.model, lowering.precision, lowering.target
     text, cache = model.text, contract.cache_element(precision, target)
     b = ModelBuilder("backbone", contract.backbone(text, cache, target))
-    c = COMPONENTS[target](b, inventory, file, precision, text.width, text.epsilon)
+    c = COMPONENTS[target](
+        b, lowering.inventory, lowering.file, precision, text.width, text.epsilon
+    )
     row_kinds = b.op("Unsqueeze", b.inputs["row_kinds"], [1])
     coordinates = b.op("Unsqueeze", b.inputs["positions"], [1])
     x = _embed(c, model, embedding, row_kinds)
@@ -44,12 +38,13 @@ def build_backbone(
         )
         caches += updated
         x = b.op("Add", x, c.norm(attended, f"{layer}.post_attention_layernorm"))
-        sparse, chosen = c.experts(x, layer, text)
-        routes.append(b.op("Unsqueeze", chosen, [0]))
-        x = b.op("Add", x, _feed_forward(c, x, sparse, layer, text))
+        fed, chosen = _feed_forward(c, x, layer, text)
+        if chosen is not None:
+            routes.append(b.op("Unsqueeze", chosen, [0]))
+        x = b.op("Add", x, fed)
         x = b.op("Mul", x, b.op("Gather", _layer_scalars(c, index), row_kinds))
     hidden = c.norm(x, f"{c.names.text}.norm")
-    return b.finish([hidden, b.op("Concat", *routes, axis=0), *caches])
+    return b.finish([hidden, *([b.op("Concat", *routes, axis=0)] if routes else []), *caches])
 
 
 def _embed(c: Components, model: Model, table: ir.ExternalTensor, row_kinds: ir.Value) -> ir.Value:
@@ -65,16 +60,19 @@ def _embed(c: Components, model: Model, table: ir.ExternalTensor, row_kinds: ir.
 
 
 def _feed_forward(
-    c: Components, x: ir.Value, sparse: ir.Value, layer: str, text: TextModel
-) -> ir.Value:
-    dense = c.norm(x, f"{layer}.pre_feedforward_layernorm")
-    dense = c.gated_mlp(dense, f"{layer}.mlp", text.mlp_width)
-    both = c.b.op(
-        "Add",
-        c.norm(dense, f"{layer}.post_feedforward_layernorm_1"),
-        c.norm(sparse, f"{layer}.post_feedforward_layernorm_2"),
-    )
-    return c.norm(both, f"{layer}.post_feedforward_layernorm")
+    c: Components, x: ir.Value, layer: str, text: TextModel
+) -> tuple[ir.Value, ir.Value | None]:
+    """The dense MLP, with any experts beside it, and the experts that each row chose."""
+    sparse, chosen = c.experts(x, layer, text) if text.experts else (None, None)
+    fed = c.norm(x, f"{layer}.pre_feedforward_layernorm")
+    fed = c.gated_mlp(fed, f"{layer}.mlp", text.mlp_width, bulk=not text.experts)
+    if sparse is not None:
+        fed = c.b.op(
+            "Add",
+            c.norm(fed, f"{layer}.post_feedforward_layernorm_1"),
+            c.norm(sparse, f"{layer}.post_feedforward_layernorm_2"),
+        )
+    return c.norm(fed, f"{layer}.post_feedforward_layernorm"), chosen
 
 
 def _layer_scalars(c: Components, index: int) -> ir.Value:

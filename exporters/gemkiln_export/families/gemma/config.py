@@ -1,14 +1,11 @@
-"""Turns a checkpoint's configuration files into the bundle's model description."""
+"""Turns a Gemma checkpoint's configuration files into the bundle's model description."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from gemkiln.bundle.model import (
-    Assistant,
     Attention,
-    Centroids,
     Denoising,
     Model,
     Rotary,
@@ -16,91 +13,47 @@ from gemkiln.bundle.model import (
     Tokens,
     VisionModel,
 )
-from gemkiln.errors import ExportError
+from gemkiln.families.gemma import markers as gemma
+from gemkiln_export.checkpoint.config import configuration, require
 from gemkiln_export.checkpoint.tensors import optional_json
 
+ASSISTANT = "gemma4_assistant"
 GELU = "gelu_pytorch_tanh"
-# The turn's end and what follows a last tool call; config.json does not list both.
-END_MARKERS = ("<turn|>", "<|tool_response>")
 
 
 def describe(folder: Path, markers: Mapping[str, int], names: Mapping[str, str]) -> Model:
     generation = optional_json(folder / "generation_config.json")
-    _check_pixels(folder)
-    with _configuration(folder) as config:
+    with configuration(folder) as config:
         denoises = config.model_type == "diffusion_gemma"
+        vision = getattr(config, "vision_config", None)
+        if vision:
+            _check_pixels(folder)
         return Model(
+            architecture="diffusion_gemma" if denoises else "gemma4",
             text=_text(config, denoises),
-            vision=_vision(config.vision_config),
+            vision=_vision(vision) if vision else None,
             tokens=_tokens(config, generation, markers, names),
             denoising=_denoising(config, generation) if denoises else None,
         )
 
 
-def describe_assistant(folder: Path) -> Assistant:
-    with _configuration(folder) as config:
-        text, centroids = config.text_config, None
-        _require("hidden_activation", text.hidden_activation, GELU)
-        _require("attention_bias", text.attention_bias, False)
-        if config.use_ordered_embeddings:
-            centroids = Centroids(
-                count=config.num_centroids, chosen=config.centroid_intermediate_top_k
-            )
-            if text.vocab_size % centroids.count or centroids.chosen > centroids.count:
-                raise ValueError("its centroids do not divide its vocabulary, or are too few")
-        return Assistant(
-            vocabulary=text.vocab_size,
-            target_width=config.backbone_hidden_size,
-            width=text.hidden_size,
-            mlp_width=text.intermediate_size,
-            layers=tuple(_layer(text, index) for index in range(text.num_hidden_layers)),
-            window=text.sliding_window,
-            epsilon=text.rms_norm_eps,
-            tied_head=config.tie_word_embeddings,
-            centroids=centroids,
-        )
-
-
-@contextmanager
-def _configuration(folder: Path) -> Iterator[Any]:
-    from transformers import AutoConfig  # takes seconds, so other errors come first
-
-    try:
-        yield AutoConfig.from_pretrained(folder, local_files_only=True)
-    except ExportError:
-        raise
-    except Exception as error:  # transformers' validators raise types of their own
-        reason = " ".join(str(error).split("For further information")[0].split())
-        raise ExportError(
-            f"The configuration in {folder} cannot be used: {reason}. "
-            "Restore the checkpoint's own config.json and generation_config.json."
-        ) from error
-
-
-def _require(setting: str, value: object, *supported: object) -> None:
-    if value not in supported:
-        raise ExportError(
-            f"The checkpoint sets {setting} to {value!r}, which gemkiln does not implement. "
-            f"Export one that has {' or '.join(map(repr, supported))}."
-        )
-
-
 def _text(config: Any, denoises: bool) -> TextModel:
-    text = config.text_config
-    _require("tie_word_embeddings", config.tie_word_embeddings, True)
-    _require("hidden_activation", text.hidden_activation, GELU)
-    _require("attention_bias", text.attention_bias, False)
-    _require("use_bidirectional_attention", text.use_bidirectional_attention, "vision", None)
-    if text.top_k_experts > text.num_experts:
+    text = config.get_text_config()
+    require("tie_word_embeddings", config.tie_word_embeddings, True)
+    require("hidden_activation", text.hidden_activation, GELU)
+    require("attention_bias", text.attention_bias, False)
+    require("use_bidirectional_attention", text.use_bidirectional_attention, "vision", None)
+    has_experts = denoises or text.enable_moe_block
+    if has_experts and text.top_k_experts > text.num_experts:
         raise ValueError("top_k_experts is above num_experts")
     return TextModel(
         vocabulary=text.vocab_size,
         width=text.hidden_size,
         mlp_width=text.intermediate_size,
-        experts=text.num_experts,
-        experts_per_token=text.top_k_experts,
-        expert_width=text.moe_intermediate_size,
-        layers=tuple(_layer(text, index) for index in range(text.num_hidden_layers)),
+        experts=text.num_experts if has_experts else 0,
+        experts_per_token=text.top_k_experts if has_experts else 0,
+        expert_width=text.moe_intermediate_size if has_experts else 0,
+        layers=tuple(attention_of(text, index) for index in range(text.num_hidden_layers)),
         window=text.sliding_window,
         max_context=text.max_position_embeddings,
         epsilon=text.rms_norm_eps,
@@ -110,15 +63,15 @@ def _text(config: Any, denoises: bool) -> TextModel:
     )
 
 
-def _layer(text: Any, index: int) -> Attention:
+def attention_of(text: Any, index: int) -> Attention:
     layer_type = text.layer_types[index]
-    _require("layer_types", layer_type, "sliding_attention", "full_attention")
+    require("layer_types", layer_type, "sliding_attention", "full_attention")
     layer, rope = text.per_layer_config[index], text.rope_parameters[layer_type]
-    _require("rope_type", rope["rope_type"], "default", "proportional")
+    require("rope_type", rope["rope_type"], "default", "proportional")
     proportional = rope["rope_type"] == "proportional"
     share = rope.get("partial_rotary_factor", 1.0)
     if not proportional:
-        _require("partial_rotary_factor", share, 1.0)
+        require("partial_rotary_factor", share, 1.0)
     if text.num_attention_heads % layer.num_key_value_heads:
         raise ValueError("num_attention_heads is no multiple of the key heads")
     sliding = layer_type == "sliding_attention"
@@ -138,11 +91,9 @@ def _layer(text: Any, index: int) -> Attention:
 
 
 def _vision(vision: Any) -> VisionModel:
-    if vision is None:
-        raise ValueError("it has no vision_config")
-    _require("the vision model_type", vision.model_type, "gemma4_vision")
-    _require("the vision hidden_activation", vision.hidden_activation, GELU)
-    _require("use_clipped_linears", vision.use_clipped_linears, False)
+    require("the vision model_type", vision.model_type, "gemma4_vision")
+    require("the vision hidden_activation", vision.hidden_activation, GELU)
+    require("use_clipped_linears", vision.use_clipped_linears, False)
     size = vision.head_dim
     return VisionModel(
         width=vision.hidden_size,
@@ -169,8 +120,8 @@ def _vision(vision: Any) -> VisionModel:
 def _check_pixels(folder: Path) -> None:
     processor = optional_json(folder / "processor_config.json").get("image_processor")
     processor = processor or optional_json(folder / "preprocessor_config.json")
-    _require("do_normalize", processor.get("do_normalize", False), False)
-    _require("do_rescale", processor.get("do_rescale", True), True)
+    require("do_normalize", processor.get("do_normalize", False), False)
+    require("do_rescale", processor.get("do_rescale", True), True)
 
 
 def _tokens(
@@ -180,15 +131,15 @@ def _tokens(
         return [ids] if isinstance(ids, int) else ids or []
 
     end = as_list(generation.get("eos_token_id")) or [
-        *as_list(getattr(config, "eos_token_id", None) or config.text_config.eos_token_id),
-        *(markers[marker] for marker in END_MARKERS if marker in markers),
+        *as_list(getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id),
+        *(markers[marker] for marker in gemma.MARKERS.ends if marker in markers),
     ]
     return Tokens(
         end=tuple(dict.fromkeys(end)),
-        image=config.image_token_id,
-        image_start=config.boi_token_id,
-        image_end=config.eoi_token_id,
-        template_names=dict(names),
+        image=getattr(config, "image_token_id", None),
+        image_start=getattr(config, "boi_token_id", None),
+        image_end=getattr(config, "eoi_token_id", None),
+        template_names={"bos_token": gemma.START_OF_TEXT, "eos_token": gemma.END_OF_TEXT, **names},
     )
 
 

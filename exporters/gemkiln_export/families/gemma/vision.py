@@ -4,31 +4,30 @@ import numpy as np
 import onnx_ir as ir
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.manifest import Precision, Target
-from gemkiln.bundle.model import Model, VisionModel
-from gemkiln_export.checkpoint.inventory import Inventory
+from gemkiln.bundle.model import VisionModel
+from gemkiln_export.families.family import Lowering
 from gemkiln_export.graphs.builder import Builder, ModelBuilder, Operand
 from gemkiln_export.graphs.components import Components, as_stored
 from gemkiln_export.graphs.targets import COMPONENTS
-from gemkiln_export.weights.file import WeightFile
 from gemkiln_export.weights.packing import Format
 
-TOWER = "vision_tower"
-PROJECTION = "embed_vision.embedding_projection.weight"
+TOWER, PROJECTOR = "vision_tower", "embed_vision"
 LINEAR = "linear.weight"
 
 
-def build_vision(
-    model: Model, precision: Precision, target: Target, inventory: Inventory, file: WeightFile
-) -> bytes:
+def build_vision(lowering: Lowering) -> bytes:
+    model, precision, target = lowering.model, lowering.precision, lowering.target
     vision = model.vision
-    b = ModelBuilder("vision", contract.vision(model, target))
-    c = COMPONENTS[target](b, inventory, file, precision, vision.width, vision.epsilon)
+    assert vision
+    b = ModelBuilder("vision", contract.vision(model.text, vision, target))
+    c = COMPONENTS[target](
+        b, lowering.inventory, lowering.file, precision, vision.width, vision.epsilon
+    )
     coordinates = b.inputs["patch_positions"]
     context = _everything_visible(b, vision, contract.cache_element(precision, target))
     x = _embed(c, vision)
     for index in range(vision.layers):
-        layer = f"{c.names.vision}.{TOWER}.encoder.layers.{index}"
+        layer = f"{c.names.tower}.encoder.layers.{index}"
         normed = c.norm(x, f"{layer}.input_layernorm")
         attended, _ = c.attention(
             normed, f"{layer}.self_attn", vision.attention, coordinates, context, LINEAR
@@ -37,7 +36,9 @@ def build_vision(
         normed = c.norm(x, f"{layer}.pre_feedforward_layernorm")
         fed = c.gated_mlp(normed, f"{layer}.mlp", vision.mlp_width, LINEAR)
         x = b.op("Add", x, c.norm(fed, f"{layer}.post_feedforward_layernorm"))
-    projection = c.take(f"{c.names.vision}.{PROJECTION}", model.text.width, vision.width)
+    projection = c.take(
+        f"{c.names.projector}.embedding_projection.weight", model.text.width, vision.width
+    )
     soft_tokens = c.linear(
         c.norm(c.narrowed(_pool(c, c.widened(x), vision))), projection, exact=True
     )
@@ -45,7 +46,7 @@ def build_vision(
 
 
 def _embed(c: Components, vision: VisionModel) -> ir.Value:
-    b, name = c.b, f"{c.names.vision}.{TOWER}.patch_embedder"
+    b, name = c.b, f"{c.names.tower}.patch_embedder"
     centred = b.op("Mul", b.op("Sub", b.inputs["pixels"], 0.5), 2.0)
     projection = c.take(f"{name}.input_proj.weight", vision.width, 3 * vision.patch_size**2)
     places = c.take(f"{name}.position_embedding_table", 2, vision.max_position, vision.width)
@@ -68,7 +69,7 @@ def _pool(c: Components, x: ir.Value, vision: VisionModel) -> ir.Value:
     if not vision.standardize:
         return pooled
     bias, scale = (
-        c.table(c.take(f"{c.names.vision}.{TOWER}.std_{part}", vision.width), Format.FLOAT)
+        c.table(c.take(f"{c.names.tower}.std_{part}", vision.width), Format.FLOAT)
         for part in ("bias", "scale")
     )
     return b.op("Mul", b.op("Sub", pooled, bias), scale)

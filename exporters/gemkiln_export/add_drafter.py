@@ -2,19 +2,19 @@
 
 from pathlib import Path
 
-from gemkiln.bundle.folder import open_bundle
 from gemkiln.bundle.manifest import (
     DRAFTER_FILES,
-    FORMAT_VERSIONS,
+    FORMAT_VERSION,
     MANIFEST_FILE,
     DrafterEntry,
     Manifest,
 )
 from gemkiln.store.integrity import mark_checked
-from gemkiln_export.checkpoint.locate import locate
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.disk import amending, flush, require_space
 from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, read_drafter
-from gemkiln_export.families.gemma.variants import check_assistant
+from gemkiln_export.drafters.assistant.config import check_assistant
+from gemkiln_export.hub.locate import locate
 from gemkiln_export.plan import OnProgress, checksums, plan_drafter, save_manifest, write_files
 
 
@@ -48,7 +48,7 @@ def add_drafter(
 def with_drafter(manifest: Manifest, drafter: DrafterCheckpoint, written_in: Path) -> Manifest:
     return manifest.model_copy(
         update={
-            "format_version": FORMAT_VERSIONS[manifest.target],
+            "format_version": FORMAT_VERSION,
             "drafter": DrafterEntry(architecture="gemma4_assistant", source=drafter.source),
             "files": manifest.files | checksums(written_in, DRAFTER_FILES),
         }

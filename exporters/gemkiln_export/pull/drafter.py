@@ -7,20 +7,20 @@ from gemkiln.bundle.contract import Element
 from gemkiln.bundle.manifest import Manifest, Precision, Source, Target
 from gemkiln.bundle.model import TextModel
 from gemkiln.errors import ExportError
-from gemkiln.store.names import locked, unfinished_pull
+from gemkiln.store.locks import locked
+from gemkiln.store.names import unfinished_pull
+from gemkiln_export.add_drafter import add_drafter
 from gemkiln_export.checkpoint.folder import check_layout
 from gemkiln_export.checkpoint.schemes import SETTINGS
 from gemkiln_export.checkpoint.tensors import INDEX_FILE, shard_names
 from gemkiln_export.disk import require_space
-from gemkiln_export.drafters.adding import add_drafter
 from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, read_drafter
-from gemkiln_export.families.gemma.config import describe_assistant
-from gemkiln_export.families.gemma.variants import check_assistant
+from gemkiln_export.drafters.assistant.config import check_assistant, describe_assistant
 from gemkiln_export.generated.checkpoint import GeneratedTensors
-from gemkiln_export.hub.pull import whole_in_cache
 from gemkiln_export.hub.repository import RemoteFile, Repository
-from gemkiln_export.hub.transfer import OnProgress
 from gemkiln_export.plan import plan_drafter
+from gemkiln_export.pull.pull import whole_in_cache
+from gemkiln_export.pull.transfer import OnProgress
 
 SMALL_FILES = (*SETTINGS, INDEX_FILE)
 

@@ -27,7 +27,7 @@ from gemkiln.bundle.manifest import (
 from gemkiln.errors import ExportError
 from gemkiln.store.names import disk_used
 from gemkiln_export.checkpoint.decoding import Decoded
-from gemkiln_export.checkpoint.folder import check_layout, read_checkpoint
+from gemkiln_export.checkpoint.folder import check_layout
 from gemkiln_export.checkpoint.schemes import SETTINGS
 from gemkiln_export.checkpoint.tensors import (
     INDEX_FILE,
@@ -38,9 +38,11 @@ from gemkiln_export.checkpoint.tensors import (
     shard_names,
 )
 from gemkiln_export.disk import flush
+from gemkiln_export.families import family_in
 from gemkiln_export.hub.repository import RemoteFile, Repository
-from gemkiln_export.hub.stages import Stage, plan_stages
 from gemkiln_export.plan import plan_bundle
+from gemkiln_export.pull.stages import Stage, plan_stages
+from gemkiln_export.reading import read_checkpoint
 from gemkiln_export.weights.file import fill
 
 SMALL_FILES = (
@@ -50,7 +52,7 @@ SMALL_FILES = (
 COPIED_AT_ONCE = 1 << 24
 # What decides where each byte goes. The version does not, in a checkout that is updated.
 PACKAGE = Path(__file__).parents[1]
-LAYOUT_CODE = ("families/**/*.py", "graphs/*.py", "weights/*.py", "hub/stages.py")
+LAYOUT_CODE = ("families/**/*.py", "graphs/*.py", "weights/*.py", "pull/stages.py")
 
 # Called with the bytes done and due, of downloading and writing together, and what is being done.
 OnProgress = Callable[[int, int, str], None]
@@ -86,7 +88,9 @@ class Transfer:
         self._source, self.bundle = folder / "source", folder / "bundle"
         self._source.mkdir(parents=True, exist_ok=True)
         repository.fetch_any(SETTINGS, self._source)
-        check_layout(self._source, repository.name)  # before the wrong model's tokenizer is fetched
+        check_layout(
+            self._source, repository.name, family_in
+        )  # before the wrong model's tokenizer is fetched
         repository.fetch_any(SMALL_FILES, self._source)
         remotes = [repository.find_shard(name) for name in shard_names(self._source)]
         self._begin(remotes, precision, target)

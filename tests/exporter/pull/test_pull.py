@@ -13,17 +13,18 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from gemkiln_export.pull import repository as client
 from huggingface_hub import constants
 from safetensors.torch import load_file, save
 
 from gemkiln import ExportError
 from gemkiln.backends.machine import Memory
-from gemkiln.bundle.folder import open_bundle
 from gemkiln.cli.pull import PUBLISHED_DRAFTER
-from gemkiln.store.names import default_model, remember, stored_models, unfinished_pulls
+from gemkiln.store.last_used import default_model, remember
+from gemkiln.store.names import stored_models, unfinished_pulls
+from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
-from gemkiln_export.hub.pull import Pull
+from gemkiln_export.pull import repository as client
+from gemkiln_export.pull.pull import Pull
 from tests.support.hub import COMMIT, files_of, running_hub
 from tests.support.releases import write_release
 from tests.support.tools import GEMKILN, in_process
@@ -220,7 +221,7 @@ def test_unfinished_work_is_neither_lost_nor_used_for_anything_else(
     assert re.search("--precision q4.*gemkiln rm diffusiongemma", other)
     assert "--target cpu" in pull("diffusiongemma", "--target", "cuda", expect=1)
     with monkeypatch.context() as patch:
-        patch.setattr("gemkiln_export.hub.transfer.LAYOUT_CODE", ["*.py"])
+        patch.setattr("gemkiln_export.pull.transfer.LAYOUT_CODE", ["*.py"])
         assert "has changed since" in pull(expect=1)
     with monkeypatch.context() as patch:
         patch.setitem(hub.files, hub.shards[0], hub.files[hub.shards[0]][:-4] + b"else")
@@ -374,7 +375,9 @@ def test_too_little_disk_or_memory_is_found_before_the_download(hub, assert_stor
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1_000_000))
         assert re.search(r"needs \S+ MB of disk space.* 1.0 MB free", pull(expect=1))
-    monkeypatch.setattr("gemkiln.api.loading.measure_memory", lambda: Memory(10**6, 10**6))
+    monkeypatch.setattr(
+        "gemkiln.scheduler.memory.fitting.measure_memory", lambda: Memory(10**6, 10**6)
+    )
     assert re.search(r"of 1.0 MB here\n.*too little memory.*--precision", pull(expect=1))
     assert hub.weights_fetched() < hub.size / 50
     pull("diffusiongemma", "--target", "cpu")

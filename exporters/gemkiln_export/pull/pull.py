@@ -14,13 +14,13 @@ from gemkiln.errors import ExportError
 from gemkiln.paths import user_path
 from gemkiln.store.integrity import mark_checked
 from gemkiln.store.names import unfinished_pull
-from gemkiln_export.checkpoint.folder import read_checkpoint
 from gemkiln_export.checkpoint.tensors import shard_names
 from gemkiln_export.disk import claimed, publish, require_space
 from gemkiln_export.export import write_bundle
 from gemkiln_export.hub.repository import Repository, UnreachableError
-from gemkiln_export.hub.transfer import OnProgress, Transfer
 from gemkiln_export.plan import plan_bundle
+from gemkiln_export.pull.transfer import OnProgress, Transfer
+from gemkiln_export.reading import read_checkpoint
 
 
 @dataclass(frozen=True)

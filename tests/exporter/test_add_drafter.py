@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gemkiln import Appliance, ExportError
-from gemkiln.bundle.folder import open_bundle
-from gemkiln.bundle.manifest import DRAFTER_FILES, REQUIRED_FILES
-from gemkiln_export.drafters.adding import add_drafter, find_drafter
+from gemkiln.bundle.manifest import DRAFTER_FILES, REQUIRED_FILES, VISION_FILES
+from gemkiln.store.opening import open_bundle
+from gemkiln_export.add_drafter import add_drafter, find_drafter
 from gemkiln_export.export import export
 from gemkiln_export.generated.checkpoint import generated_drafter
 from gemkiln_export.generated.geometry import FULL_SIZE_DRAFTER
@@ -31,11 +31,10 @@ def bundle(bundles, tmp_path):
 @pytest.mark.parametrize(
     "text, fields, cause",
     [
-        ({"enable_moe_block": False}, {}, "dense layers only"),
         ({"hidden_size_per_layer_input": 256}, {}, "per-layer embeddings"),
         ({"num_kv_shared_layers": 2}, {}, "layers that share a cache"),
         ({}, {"audio_config": {"hidden_size": 8}}, "an audio tower"),
-        ({}, {"model_type": "gemma4_text"}, "type 'gemma4_text'"),
+        ({}, {"model_type": "gemma4_unified"}, "type 'gemma4_unified'"),
         ({}, {"model_type": "gemma4_assistant"}, "give it as --drafter"),
     ],
 )
@@ -74,7 +73,11 @@ def test_a_drafter_for_another_target_is_refused_with_both_values(
     with pytest.raises(ExportError, match=message):
         add_drafter(bundle, find_drafter(drafter))
     assert not (tmp_path / "new").exists()
-    assert {path.name for path in bundle.iterdir()} == {*REQUIRED_FILES, "manifest.json"}
+    assert {path.name for path in bundle.iterdir()} == {
+        *REQUIRED_FILES,
+        *VISION_FILES,
+        "manifest.json",
+    }
 
 
 def test_a_drafter_needs_each_kind_of_layer_in_its_target(checkpoints, drafters, tmp_path):

@@ -15,7 +15,7 @@ from gemkiln.paths import user_path
 from gemkiln_export.checkpoint.folder import CheckKind, check_layout, refuse_gguf
 from gemkiln_export.checkpoint.schemes import SETTINGS
 from gemkiln_export.disk import require_space
-from gemkiln_export.families.gemma.variants import check_architecture
+from gemkiln_export.families import family_in
 from gemkiln_export.hub.repository import explain
 
 HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w[\w.-]*/\w([\w.-]{0,94}\w)?")
@@ -29,7 +29,7 @@ BeforeDownload = Callable[[Path, int], None]
 def locate(
     source: str,
     before_download: BeforeDownload = lambda *_: None,
-    check_kind: CheckKind = check_architecture,
+    check_kind: CheckKind = family_in,
 ) -> tuple[Path, Source]:
     path = user_path(source)
     if source and os.path.exists(path):  # noqa: PTH110  (false, not an error, if unreadable)

@@ -1,0 +1,76 @@
+"""Fits a memory plan to the memory that this machine and its GPU have free."""
+
+from dataclasses import replace
+
+from rich.filesize import decimal
+
+from gemkiln.backends.choice import gpu_or_error
+from gemkiln.backends.cuda import gpu as cuda
+from gemkiln.backends.cuda.engine import release_pages
+from gemkiln.backends.cuda.gpu import Gpu, NoGpuError
+from gemkiln.backends.cuda.kernel_choice import sound_kernels, uses_cuda_graphs
+from gemkiln.backends.machine import Memory, measure_memory
+from gemkiln.bundle import contract
+from gemkiln.bundle.folder import Bundle
+from gemkiln.bundle.manifest import Precision, Target
+from gemkiln.bundle.model import Model
+from gemkiln.errors import GemkilnError
+from gemkiln.scheduler.memory.cuda_plan import CudaPlan
+from gemkiln.scheduler.memory.plan import MemoryPlan
+
+
+def least_plan(model: Model, weights: int, precision: Precision, target: Target) -> MemoryPlan:
+    cache = contract.cache_element(precision, target)
+    if target == "cuda":
+        return CudaPlan(model, weights, cache, precision=precision)
+    return MemoryPlan(model, weights, cache)
+
+
+def room_for(plan: MemoryPlan) -> tuple[MemoryPlan, Memory | None]:
+    """The plan as it would be on this machine, and the memory for it, if it has the device."""
+    if not isinstance(plan, CudaPlan):
+        return plan, measure_memory()
+    if isinstance(gpu := gpu_or_error(), NoGpuError):
+        return plan, None
+    return _on_gpu(plan, gpu)
+
+
+def _on_gpu(plan: CudaPlan, gpu: Gpu) -> tuple[CudaPlan, Memory]:
+    if own := gpu.own_memory():
+        return plan, own
+    return replace(plan, unified=True, pool="memory"), measure_memory()
+
+
+def fitted_plan(
+    bundle: Bundle,
+    *,
+    context: int | None,
+    slots: int | None,
+    chunk_tokens: int,
+    cache_bits: int | None,
+    memory_gb: float | None,
+) -> MemoryPlan:
+    """Refuses what does not fit, before anything is allocated."""
+    manifest, given = bundle.manifest, int(memory_gb * 1e9) if memory_gb else None
+    plan = least_plan(bundle.model, manifest.size, manifest.precision, manifest.target)
+    plan = replace(plan, chunk_tokens=chunk_tokens)
+    if not isinstance(plan, CudaPlan):
+        plan = replace(plan, cache_element=contract.Element.INT8) if cache_bits else plan
+        return plan.fitted(given or measure_memory().available, context, slots)
+    if cache_bits:
+        raise GemkilnError("There is no 8-bit cache on a GPU. Leave out cache_bits.")
+    gpu, experts = cuda.find_gpu(), manifest.precision if bundle.model.text.experts else None
+    # Asking for its memory would take such a GPU, and lock the self-test's process out.
+    tested = sound_kernels(gpu, experts) if gpu.exclusive else None
+    release_pages(bundle.folder)  # before the cache is allocated
+    plan, memory = _on_gpu(plan, gpu)
+    available = given or memory.available
+    plan.fitted(available, context, slots)  # the self-test allocates too
+    if not plan.unified and plan.host > (host := measure_memory().available):
+        raise GemkilnError(
+            f"Beside the GPU's memory, this model needs {decimal(plan.host)} of the system's, and "
+            f"{decimal(host)} is available. Close other programs."
+        )
+    kernels = sound_kernels(gpu, experts) if tested is None else tested
+    plan = replace(plan, kernels=kernels, cuda_graphs=uses_cuda_graphs(kernels))
+    return plan.fitted(available, context, slots)
