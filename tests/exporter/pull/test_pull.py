@@ -23,7 +23,7 @@ from gemkiln.store.last_used import default_model, remember
 from gemkiln.store.names import stored_models, unfinished_pulls
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
-from gemkiln_export.pull import repository as client
+from gemkiln_export.hub import repository as client
 from gemkiln_export.pull.pull import Pull
 from tests.support.hub import COMMIT, files_of, running_hub
 from tests.support.releases import write_release
