@@ -5,6 +5,7 @@ CXX_FILES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE) $(shell find tests -type f))
 OPS := appliance/ops
 CUDA_BUILD := build/cuda
 NVCC_FLAGS := -O2
+MARKS ?= not slow and not install and not real_width
 
 # install-nvcc puts nvcc here where the machine has none.
 OWN_CUDA := $(wildcard build/nvcc/nvidia/cu13)
@@ -16,27 +17,30 @@ export PATH := $(if $(CUDA_HOME),$(CUDA_HOME)/bin:)$(PATH):/usr/local/cuda/bin
 # Without cached bytecode, each of the tests' many processes would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-kits pytest lint format check-gpu
+.PHONY: run test test-all test-kits pytest lint format check-gpu
 
 # MODEL is a bundle folder or a stored model's name; ARGS goes to `gemkiln serve`.
 run: .venv/.installed
 	$(BIN)/gemkiln serve $(if $(MODEL),"$$MODEL") $(ARGS)
 
-# ARGS goes to pytest, for instance ARGS='-m "not real_width and not slow"'.
+# The quicker tests. ARGS goes to pytest, for instance ARGS='tests/cache -k prefix'.
 # nvcc comes first, since the library gets its CUDA kernels only if it is there.
 test: $(BIN)/pip
 	scripts/install-nvcc >/dev/null || echo "The CUDA tests need nvcc 12.9 or later." >&2
-	scripts/install-test-tools & $(MAKE) --no-print-directory lint; linted=$$?; wait; exit $$linted
-	$(MAKE) --no-print-directory pytest
+	$(MAKE) --no-print-directory lint pytest
+
+# Also the slow tests, and those at the published widths.
+test-all:
+	$(MAKE) --no-print-directory test MARKS=
 
 # Builds real kits and installs them, one under emulation.
 test-kits:
-	$(MAKE) --no-print-directory test ARGS='-m kits tests/kits'
+	$(MAKE) --no-print-directory test MARKS=kits ARGS=tests/kits
 
 # Each worker has one core, so torch and BLAS would only spin on a second thread.
 pytest: .venv/.installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 \
-		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(MARKS)' $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import pytest
 
 from gemkiln_export.export import export
 from tests.support import small_models
+from tests.support.tools import MISSING
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -72,3 +73,13 @@ def pytest_collection_modifyitems(config, items):
     if config.option.markexpr != "kits":
         for item in filter(lambda item: item.get_closest_marker("kits"), items):
             item.add_marker(pytest.mark.skip("it takes minutes; `make test-kits` runs it"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", ())]
+    if lacking := [reason for reason in reasons if reason.endswith(MISSING)]:
+        names = {reason.removeprefix("Skipped: ").removesuffix(MISSING) for reason in lacking}
+        terminalreporter.write_line(
+            f"{len(lacking)} tests were skipped for lack of {', '.join(sorted(names))}. "
+            "scripts/install-test-tools adds the system packages, with sudo."
+        )

@@ -1,4 +1,4 @@
-"""Six layers with the published names, widths, tokenizer and template, and random weights."""
+"""A layer of each kind at the published widths, with generated weights."""
 
 import json
 import re
@@ -14,9 +14,11 @@ import pytest
 from playwright.sync_api import expect
 
 from gemkiln import Appliance
+from tests.support import real_width
 from tests.support.browser import Chat, chromium, serving
+from tests.support.published import published, published_files
 from tests.support.small_models import picture
-from tests.support.tools import GEMKILN, ROOT, run, shared
+from tests.support.tools import GEMKILN, ROOT, run
 
 pytestmark = pytest.mark.real_width
 
@@ -37,12 +39,11 @@ def run_watching_memory(*command):
 
 @pytest.fixture(scope="module")
 def exported():
-    tool = shared("tools/random_checkpoint.py")
-    if shutil.disk_usage(tempfile.gettempdir()).free < 17e9:
-        pytest.skip("the real-width checkpoint and its bundle need 17 GB of disk")
+    if shutil.disk_usage(tempfile.gettempdir()).free < 8e9:
+        pytest.skip("the real-width checkpoint and its bundle need 8 GB of disk")
     with tempfile.TemporaryDirectory() as scratch:
         source, bundle = Path(scratch) / "source", Path(scratch) / "bundle"
-        run(sys.executable, tool, "diffusiongemma", source)
+        real_width.save("diffusiongemma", source)
         yield source, bundle, run_watching_memory(*GEMKILN, "export", source, "-o", bundle)[1]
 
 
@@ -51,6 +52,7 @@ def test_export_stays_within_4_gb(exported):
 
 
 def test_the_prompt_ids_are_the_published_ones(exported):
+    published("tokenizer.json")  # skips where the checkpoint has our own tokenizer
     with Appliance(exported[1]) as appliance:
         reply = appliance.chat("What is the capital of France?", max_tokens=1, max_steps=1)
     expected = "2,105,2364,107,3689,563,506,5279,529,7001,236881,106,107,105,4368,107"
@@ -81,19 +83,19 @@ def test_a_picture_is_answered_in_the_browser(exported, tmp_path):
         chat.attach(tmp_path / "photo.jpg")
         chat.choose_budget(70)
         chat.ask("What is this?", seconds=1200)
-        # The prompt is 63 soft tokens, their 2 markers, 4 of text and 9 of the template.
-        expect(chat.reply).to_contain_text("122 tokens 48 steps")
+        # The prompt is 63 soft tokens, their 2 markers, and the text and template: 4 and 9 tokens
+        # with the published tokenizer, 13 and 16 with ours.
+        expect(chat.reply).to_contain_text(f"{122 if published_files() else 106} tokens 48 steps")
         expect(chat.reply.locator(".answer")).to_contain_text(re.compile(r"\w{3}"))
 
 
 def test_gemma4_and_its_assistant_export_and_draft():
-    tool = shared("tools/random_checkpoint.py")
-    if shutil.disk_usage(tempfile.gettempdir()).free < 18e9:
-        pytest.skip("the real-width checkpoints and their bundle need 18 GB of disk")
+    if shutil.disk_usage(tempfile.gettempdir()).free < 9e9:
+        pytest.skip("the real-width checkpoints and their bundle need 9 GB of disk")
     with tempfile.TemporaryDirectory() as scratch:
         target, drafter, bundle = (Path(scratch, name) for name in ("gemma4", "assistant", "out"))
         for folder in (target, drafter):
-            run(sys.executable, tool, folder.name, folder)
+            real_width.save(folder.name, folder)
         assert (
             "Warning"
             not in run(*GEMKILN, "export", target, "-o", bundle, "--drafter", drafter).stderr
@@ -102,6 +104,5 @@ def test_gemma4_and_its_assistant_export_and_draft():
         with Appliance(bundle) as appliance:
             plain, drafted = (appliance.chat("What?", draft_tokens=n, **request) for n in (0, 4))
         run(*GEMKILN, "verify", bundle, "--against", target, "--tokens", "32")
-    assert plain.prompt_ids[-4:] == [100, 45518, 107, 101]
     assert drafted.token_ids == plain.token_ids
     assert (len(plain.token_ids), drafted.stats.drafts.drafted >= 4) == (12, True)

@@ -1,7 +1,6 @@
 """What some tests need from outside the Python environment."""
 
 import io
-import lzma
 import os
 import shutil
 import subprocess
@@ -15,33 +14,18 @@ import pytest
 from gemkiln.cli.main import execute
 
 ROOT = Path(__file__).resolve().parents[2]
+MISSING = " is missing"
 GEMKILN = [sys.executable, "-m", "gemkiln"]
 
 
 def lacking(what):
-    message = f"{what} is missing; `make test` installs it"
+    message = what + MISSING
     (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
 
 
 def program(name):
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     return shutil.which(name, path=search) or lacking(name)
-
-
-def shared(relative):
-    path = ROOT.parent / "shared" / relative
-    if not path.exists():
-        pytest.skip(f"the reference material ../shared/{relative} is absent")
-    return path
-
-
-def copy_published_files(folder):
-    """The published checkpoint's small files and tokenizer, without weights."""
-    for path in shared("checkpoints/diffusiongemma").iterdir():
-        shutil.copyfile(path, folder / path.name)
-    tokenizer = lzma.decompress(shared("checkpoints/tokenizer.json.xz").read_bytes())
-    (folder / "tokenizer.json").write_bytes(tokenizer)
-    return folder
 
 
 def run(*command, expect=0, **options):

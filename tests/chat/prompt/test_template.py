@@ -11,7 +11,7 @@ from gemkiln.chat.request.messages import read_turns
 from gemkiln.chat.request.tools import read_tools
 from gemkiln.families.gemma.declarations import declaration
 from gemkiln.families.gemma.format import GemmaFormat
-from tests.support.tools import copy_published_files, shared
+from tests.support.published import copy_published_files, published_template
 
 AWKWARD = "  a < b <tag> {{ 7*7 }} {% x %}\r\n\t答案是🦉 \U000f0000 \x00  e\u0301 <0x41> "
 
@@ -150,7 +150,7 @@ def test_text_beside_a_call_leaves_the_models_turn_open(files):
 
 
 def test_the_published_template_is_shown_references_and_unions():
-    source = shared("checkpoints/diffusiongemma/chat_template.jinja").read_text()
+    source = published_template()
     properties = {
         "a": {"$ref": "#/$defs/Unit"},
         "b": {"anyOf": [{"type": "integer"}, {"type": "null"}]},

@@ -14,8 +14,8 @@ from gemkiln.store.opening import open_bundle
 from gemkiln_export.checkpoint.folder import local_tensors
 from gemkiln_export.export import export
 from gemkiln_export.generated.tokenizer import TEMPLATE
+from tests.support.published import shared
 from tests.support.releases import RELEASES, write_release
-from tests.support.tools import shared
 
 EXPERT = "model.decoder.layers.1.experts.7.up_proj"
 

@@ -17,8 +17,9 @@ from gemkiln_export.plan import bundle_size
 from gemkiln_export.reference.replay import prompt_inputs, recorded_outputs, replay
 from gemkiln_export.reference.verdict import distance
 from tests.support import emulated_gpu
+from tests.support.real_width import config_of
 from tests.support.small_models import DENSE, oracle, picture, prompt_of, window
-from tests.support.tools import in_process, shared
+from tests.support.tools import in_process
 
 GREEDY = {"temperature": 0, "max_tokens": 24, "image_tokens": 70}
 
@@ -105,7 +106,8 @@ def test_a_tower_with_a_part_missing_is_still_incomplete(checkpoints, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_the_31b_is_planned_whole(target):
-    model = describe(shared("checkpoints/gemma4-31b"), {}, {})
+def test_the_31b_is_planned_whole(target, tmp_path):
+    config_of("gemma4-31b").save_pretrained(tmp_path)
+    model = describe(tmp_path, {}, {})
     assert (len(model.text.layers), model.text.experts, model.text.mlp_width) == (60, 0, 21504)
     assert bundle_size(model, "full", target) / 1e9 == pytest.approx(62.5, abs=0.1)

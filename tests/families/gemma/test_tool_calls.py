@@ -6,8 +6,8 @@ from gemkiln.chat.prompt.template import compile_template
 from gemkiln.families.gemma.call_parser import parse_call
 from gemkiln_export.generated.tokenizer import TEMPLATE
 from gemkiln_export.starter.jobs import tool
+from tests.support.published import published_template
 from tests.support.scripted import saying
-from tests.support.tools import shared
 
 Q = '<|"|>'
 
@@ -101,11 +101,7 @@ def any_value(chance, depth):
 @pytest.mark.parametrize("template", ["ours", "published"])
 def test_any_arguments_that_a_template_writes_are_parsed_back(template):
     published = template == "published"
-    source = (
-        shared("checkpoints/diffusiongemma/chat_template.jinja").read_text()
-        if published
-        else TEMPLATE
-    )
+    source = published_template() if published else TEMPLATE
     compiled, chance = compile_template(source), random.Random(0)
     for _ in range(300):
         arguments = {f"a{n}": any_value(chance, 4) for n in range(chance.choice([0, 3, 61]))}
