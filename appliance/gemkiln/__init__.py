@@ -5,6 +5,7 @@ The names below are the public interface. Every other module may change.
 
 from gemkiln.api.appliance import Appliance
 from gemkiln.api.stream import Stream
+from gemkiln.chat.prompt.raw import RawPrompt
 from gemkiln.errors import (
     BundleError,
     BusyError,
@@ -49,6 +50,7 @@ __all__ = [
     "Load",
     "Logprob",
     "Progress",
+    "RawPrompt",
     "Reading",
     "Reply",
     "RequestError",

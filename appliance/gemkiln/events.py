@@ -121,6 +121,8 @@ class Reply:
     token_ids: list[int]
     stats: Stats
     logprobs: list[Logprob] | None = None
+    # Of a scored RawPrompt's tokens, from the second on.
+    prompt_logprobs: list[Logprob] | None = None
 
     def describe(self) -> str:
         """One line for a person: the speed, and anything that cut the reply short."""

@@ -45,6 +45,8 @@ FLAG = Use(flag=True)
 FOR_FILES = Use(("read", "fill", "attach"), flag=True)
 FOR_SAMPLING = Use(("fill",), flag=True)
 FOR_DENOISING = Use(("fill",), "diffusion")
+LEFT_TO_RIGHT = Use(mode="autoregressive")
+Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 
 
 class Options(BaseModel):
@@ -92,6 +94,24 @@ class Options(BaseModel):
         None, "Draw from this many tokens; 0 for all.", FOR_SAMPLING, ge=0, lt=2**31
     )
     top_p: float | None = option(None, "Draw from this much probability.", FOR_SAMPLING, gt=0, le=1)
+    min_p: float = option(
+        0.0, "Least probability, as a share of the likeliest token's.", LEFT_TO_RIGHT, ge=0, le=1
+    )
+    repetition_penalty: float = option(
+        1.0,
+        "Above 1, tokens of the prompt and the reply come less.",
+        LEFT_TO_RIGHT,
+        ge=0.01,
+        le=100,
+    )
+    frequency_penalty: float = option(
+        0.0, "Taken from a logit for each use in the reply.", LEFT_TO_RIGHT, ge=-2, le=2
+    )
+    presence_penalty: float = option(
+        0.0, "Taken from the logit of a token that the reply has.", LEFT_TO_RIGHT, ge=-2, le=2
+    )
+    logit_bias: Bias = option({}, "Added to the logits of these token ids.", LEFT_TO_RIGHT)
+    ignore_eos: bool = option(False, "Go on past end tokens, up to max_tokens.")
     mode: Mode | None = option(None, "Default: diffusion, where the model has it.", FLAG)
     draft_tokens: int | None = option(
         None, "Drafts a round; 0 for none. Default: as many as pay.", FLAG, ge=0, le=MOST_DRAFTS
@@ -117,10 +137,12 @@ class Options(BaseModel):
                 param="mode",
             )
         for name, field in type(self).model_fields.items():
-            if (only := use_of(field).mode) not in (None, mode) and self._is_set(name):
+            if (only := use_of(field).mode) not in (None, mode) and self.is_set(name):
                 purpose = "denoising" if only == "diffusion" else "left-to-right decoding"
                 raise RequestError(
-                    f"{name} is for {purpose}, not for {mode} mode. Leave it out.", param=name
+                    f"{name} is for {purpose}, not for {mode} mode. "
+                    f"Leave it out, or use mode='{only}'.",
+                    param=name,
                 )
         if self.draft_tokens and mode == "diffusion" and not self.is_guided:
             raise RequestError(
@@ -135,7 +157,7 @@ class Options(BaseModel):
             )
         return self.model_copy(update={"mode": mode})
 
-    def _is_set(self, name: str) -> bool:
+    def is_set(self, name: str) -> bool:
         return bool(getattr(self, name) != type(self).model_fields[name].default)
 
 

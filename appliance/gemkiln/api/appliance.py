@@ -25,9 +25,12 @@ from gemkiln.chat.grammars.guide import Guide, Guides
 from gemkiln.chat.grammars.reply_grammar import reply_grammar, value_grammar
 from gemkiln.chat.prompt.builder import PromptBuilder
 from gemkiln.chat.prompt.gaps import Parts, read_gaps
+from gemkiln.chat.prompt.prompt import Prompt
 from gemkiln.chat.prompt.questions import Questions, answer_sheet, read_questions, request_for
+from gemkiln.chat.prompt.raw import RawPrompt, raw_ids
 from gemkiln.chat.request.messages import Images, Messages, given_file, read_turns
-from gemkiln.chat.request.options import read_options
+from gemkiln.chat.request.options import read_options, read_raw_options, require_known_tokens
+from gemkiln.decoding.completion import Completion
 from gemkiln.decoding.filling import Fill
 from gemkiln.decoding.generation import Generation
 from gemkiln.decoding.reading import Read
@@ -88,6 +91,9 @@ class Appliance:
             memory_gb=memory_gb,
         )
         self._prompts = PromptBuilder(bundle)
+        self._bundle = bundle = replace(
+            bundle, model=self._prompts.chat_format.ending(bundle.model)
+        )
         self._guides = Guides(self._prompts.vocabulary, bundle.model)
         runner = self._open_runner(bundle, self._plan, threads or usable_cores())
         self._scheduler = Scheduler(runner, self._plan, max_queue)
@@ -140,14 +146,16 @@ class Appliance:
         """Bytes, with the cache full."""
         return self._plan.total
 
-    def chat(self, prompt: Messages, images: Images = None, **options: Any) -> Reply:
+    def chat(self, prompt: Messages | RawPrompt, images: Images = None, **options: Any) -> Reply:
         return result_of(self.stream(prompt, images, **options), Reply)
 
-    def stream(self, prompt: Messages, images: Images = None, **options: Any) -> Stream:
+    def stream(self, prompt: Messages | RawPrompt, images: Images = None, **options: Any) -> Stream:
         """Progress, Steps and Deltas, and last the Reply. Closing the stream ends its work.
 
         A bad request raises here, before the first event is asked for.
         """
+        if isinstance(prompt, RawPrompt):
+            return self._start_completion(prompt, images, options)
         request = self._request(prompt, images, self._options(options))
         chat_format, guide = self._prompts.chat_format, self._guide(request)
         return self._submit(
@@ -183,11 +191,15 @@ class Appliance:
         """Completes a text whose gaps are marked as [___], as the model's answer to `prompt`."""
         return result_of(self._start_fill(text, prompt, images, options), Filling)
 
-    async def achat(self, prompt: Messages, images: Images = None, **options: Any) -> Reply:
+    async def achat(
+        self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
+    ) -> Reply:
         """`chat` for asyncio. Cancelling it ends the work, as with `aread` and `afill`."""
         return await awaited_result(await self.astream(prompt, images, **options), Reply)
 
-    async def astream(self, prompt: Messages, images: Images = None, **options: Any) -> Stream:
+    async def astream(
+        self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
+    ) -> Stream:
         """`stream`, with the prompt built off the event loop."""
         return await self._off_the_loop(partial(self.stream, prompt, images, **options))
 
@@ -212,10 +224,22 @@ class Appliance:
         given = replace(given_file(file, "The call"), may_be_text=True, given_name=str(name))
         return self._prompts.attach(given, read_options(options, FILE_OPTIONS))
 
-    def count_tokens(self, prompt: Messages, images: Images = None, **options: Any) -> int:
+    def count_tokens(
+        self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
+    ) -> int:
         """The length of the prompt that `chat` would make, even beyond the context."""
+        return len(self.tokenize(prompt, images, **options))
+
+    def tokenize(
+        self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
+    ) -> list[int]:
+        """The token ids of the prompt that `chat` would make, even beyond the context."""
+        if isinstance(prompt, RawPrompt):
+            if images:
+                raise RequestError("A raw prompt holds no pictures. Use messages.", param="images")
+            return raw_ids(prompt, self._prompts.vocabulary, self._bundle.model)
         turns, chosen = read_turns(prompt, images), self._options(options)
-        return len(self._prompts.draft(turns, chosen, self.context).ids)
+        return self._prompts.draft(turns, chosen, self.context).ids
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of some tokens, such as a Step's draft, up to the first end token."""
@@ -247,6 +271,22 @@ class Appliance:
             starting.add_done_callback(abandon)
             raise
 
+    def _start_completion(
+        self, prompt: RawPrompt, images: Images, given: Mapping[str, Any]
+    ) -> Stream:
+        received, options = time.perf_counter(), self._settled(read_raw_options(given))
+        built, schema = Prompt(self.tokenize(prompt, images)), options.json_schema
+        return self._submit(
+            Completion(
+                Request(self._bundle.model, built, options, received),
+                self._prompts.chat_format,
+                self.context,
+                None if schema is None else self._guides.start(value_grammar(schema)),
+                has_drafter=self.has_drafter,
+                scored=prompt.scored,
+            )
+        )
+
     def _start_read(
         self, text: str, questions: Questions, images: Images, options: Mapping[str, Any]
     ) -> Stream:
@@ -272,7 +312,11 @@ class Appliance:
         return Runner(bundle, plan, threads)
 
     def _options(self, given: Mapping[str, Any]) -> Options:
-        return read_options(given).for_model(self.modes, has_drafter=self.has_drafter)
+        return self._settled(read_options(given))
+
+    def _settled(self, options: Options) -> Options:
+        require_known_tokens(options, self._bundle.model.text.vocabulary)
+        return options.for_model(self.modes, has_drafter=self.has_drafter)
 
     def _ids(self, token_ids: Iterable[int]) -> list[int]:
         ids, size = list(token_ids), self._bundle.model.text.vocabulary

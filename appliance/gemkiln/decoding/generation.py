@@ -36,9 +36,11 @@ class Generation(Task):
         super().__init__(request)
         self._format = chat_format
         self._guide = guide
-        self._limit = min(context - len(self._ids), self._options.max_tokens or context)
+        most = self._options.max_tokens
+        self._limit = min(context - len(self._ids), context if most is None else most)
+        self._ends = () if self._options.ignore_eos else self._model.tokens.end
         self._writer = self._new_writer()
-        self._rounds = Rounds(self._options, guide, has_drafter=has_drafter)
+        self._rounds = Rounds(self._options, self._ids, guide, has_drafter=has_drafter)
         self._canvas: Canvas | None = None
         if self._options.mode == "diffusion":
             self._canvas = Canvas(0, len(self._ids), self._model, self._options)
@@ -115,7 +117,7 @@ class Generation(Task):
         logprobs = (
             Logprobs(self._format.vocabulary, options.top_logprobs) if options.logprobs else None
         )
-        return ReplyWriter(splitter, self._model.tokens.end, options.stop, self._limit, logprobs)
+        return ReplyWriter(splitter, self._ends, options.stop, self._limit, logprobs)
 
     def _reply(self, finish_reason: FinishReason) -> Reply:
         self.finished, writer = True, self._writer

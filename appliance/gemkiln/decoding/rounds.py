@@ -1,9 +1,11 @@
 """Left-to-right decoding of one reply: how its tokens are drawn, and how many are drafted."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from gemkiln.cache.pages import PageTable
 from gemkiln.chat.grammars.guide import Guide
+from gemkiln.decoding.penalties import PENALTY_OPTIONS, Penalties
 from gemkiln.events import DraftStats
 from gemkiln.options import Options
 from gemkiln.runner.segments import DrawSettings, Round, RoundResult
@@ -14,10 +16,15 @@ MOST_CHOSEN_DRAFTS = 8
 
 
 class Rounds:
-    def __init__(self, options: Options, guide: Guide | None, *, has_drafter: bool) -> None:
+    def __init__(
+        self, options: Options, prompt: Sequence[int], guide: Guide | None, *, has_drafter: bool
+    ) -> None:
         self._masks = guide.masks if guide else None
         chosen = options.model_dump(include=set(DEFAULTS), exclude_none=True)
         self._draw_settings = DrawSettings(options.seed, **DEFAULTS | chosen)
+        self._penalties: Penalties | None = None
+        if any(map(options.is_set, PENALTY_OPTIONS)):
+            self._penalties = Penalties(options, self._draw_settings, prompt)
         self._adaptive = options.draft_tokens is None
         self._most = MOST_CHOSEN_DRAFTS * has_drafter if self._adaptive else options.draft_tokens
         self._rounds = self._with_drafts = self._drafted = self._accepted = 0
@@ -33,12 +40,17 @@ class Rounds:
 
     def next_round(self, table: PageTable, start: int, token: int, room: int) -> Round:
         """`room` is how many tokens the reply may still take."""
-        most = min(self._most or 0, room - 1)
+        most = min(self._most or 0, max(room - 1, 0))
         table.prepare(start, start + 1 + most)
-        return Round(table, start, token, self._draw_settings, most, self._adaptive, self._masks)
+        redraw = self._penalties.draw if self._penalties else None
+        return Round(
+            table, start, token, self._draw_settings, most, self._adaptive, self._masks, redraw
+        )
 
     def count(self, drawn: RoundResult, taken: int) -> None:
         """`taken` of its tokens are in the reply. Drafts beyond the reply's end gained nothing."""
+        if self._penalties:
+            self._penalties.note(drawn.tokens)
         self._rounds += 1
         self._with_drafts += drawn.drafted > 0
         self._drafted += drawn.drafted

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from gemkiln.bundle.model import Model
 from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.schemas.values import Json
 
@@ -52,6 +53,16 @@ class ChatFormat(ABC):
 
     def token(self, marker: str | None) -> int | None:
         return self.vocabulary.markers.get(marker or "")
+
+    def ending(self, model: Model) -> Model:
+        """The model with this format's end markers among its end tokens. Fine-tunes often list
+        only the end of text, and their replies would run on into invented turns.
+        """
+        own = (token for token in map(self.token, self.markers.ends) if token is not None)
+        tokens = model.tokens.model_copy(
+            update={"end": (*dict.fromkeys([*model.tokens.end, *own]),)}
+        )
+        return model.model_copy(update={"tokens": tokens})
 
     @classmethod
     def mended_template(cls, source: str) -> str:

@@ -24,6 +24,7 @@ from gemkiln.runner.rows import first_rows, pack_rows
 from gemkiln.runner.segments import (
     CanvasPass,
     Chunk,
+    ChunkLogits,
     Labels,
     Outcome,
     Round,
@@ -95,7 +96,9 @@ class Runner:
         sampled: dict[int, tuple[NDArray[Any], Sampling]] = {}
         for index, (segment, own) in enumerate(zip(segments, states, strict=True)):
             if isinstance(segment, Chunk):
-                outcomes[index] = bool(finite[index].all())
+                outcomes[index] = sound = bool(finite[index].all())
+                if segment.wants_logits:
+                    outcomes[index] = ChunkLogits(sound, self.next_token.logits(own))
             elif isinstance(segment, Round):
                 continue
             elif isinstance(segment.wanted, Labels):

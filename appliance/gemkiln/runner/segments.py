@@ -19,6 +19,7 @@ class Chunk:
     start: int
     ids: NDArray[np.int32]
     images: tuple[ImageSpan, ...] = ()
+    wants_logits: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ class DrawSettings:
     top_p: float
 
 
+# Given a round's drafts, its rows of logits and any masks, the tokens that the round yields.
+Redraw = Callable[
+    [Sequence[int], Iterable[NDArray[np.float32]], NDArray[np.int32] | None], list[int]
+]
+
+
 @dataclass(frozen=True, eq=False)
 class Round:
     """Encodes the newest token at `start` with drafts after it, and draws what follows each.
@@ -78,6 +85,8 @@ class Round:
     adaptive: bool
     # Given the drafts, the tokens allowed next and after each draft that is allowed, as bits.
     masks: Callable[[Sequence[int]], NDArray[np.int32]] | None = None
+    # Draws in the head's place, for a request with penalties.
+    redraw: Redraw | None = None
 
 
 @dataclass(frozen=True)
@@ -108,8 +117,16 @@ class RoundResult:
     logits: Iterable[NDArray[np.float32]] = ()
 
 
+@dataclass(frozen=True)
+class ChunkLogits:
+    """The outcome of a Chunk that wants logits. They are computed a few rows at a time."""
+
+    finite: bool
+    logits: Iterable[NDArray[np.float32]]
+
+
 # What the backbone takes: a Round goes in as a Chunk, once it has its drafts.
 Rows = Chunk | CanvasPass
 Segment = Rows | Round
 # For Sampling, for Labels, for a Round, and whether a Chunk's states were all finite.
-Outcome = Samples | NDArray[np.float64] | RoundResult | bool
+Outcome = Samples | NDArray[np.float64] | RoundResult | bool | ChunkLogits

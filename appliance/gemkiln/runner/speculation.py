@@ -99,6 +99,10 @@ class Speculation:
         outcomes, first = {}, 0
         for index, round_ in rounds.items():
             _, *drafts = batch[index].ids.tolist()
+            if round_.redraw:
+                rows = host_rows(logits[first : first + len(drafts) + 1])
+                own = round_.redraw(drafts, rows, self._masks.get(round_))
+                drawn[first : first + len(own)] = own
             wrong = (n for n, draft in enumerate(drafts) if draft != drawn[first + n])
             count = 1 + next(wrong, len(drafts))
             kept, sound = slice(first, first + count), bool(finite[index][:count].all())

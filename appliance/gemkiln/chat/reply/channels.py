@@ -4,11 +4,27 @@ import codecs
 from collections.abc import Sequence
 from typing import Literal
 
+from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.families.chat_format import Call, ChatFormat
 from gemkiln.schemas.values import Json
 
 Channel = Literal["text", "thinking"]
 Piece = tuple[Channel, str]
+
+
+class PlainText:
+    """All is text, and markers add nothing to it."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self.calls: list[Call] = []
+
+    def push(self, token: int) -> Piece:
+        return "text", self._characters.decode(self._vocabulary.token_bytes(token))
+
+    def finish(self, *, cut_off: bool) -> Piece:
+        return "text", ""
 
 
 class ChannelSplitter:

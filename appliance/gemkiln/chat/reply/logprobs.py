@@ -32,10 +32,13 @@ class Logprobs:
         return [entry for _, entry in self._placed[: self._sent]]
 
     def score(self, token: int, logits: NDArray[np.float32]) -> None:
+        self._unplaced.append(self.scored(token, logits))
+
+    def scored(self, token: int, logits: NDArray[np.float32]) -> Logprob:
         logs, count = log_probabilities(logits), self._alternatives
         best = np.argpartition(-logs, count)[:count].tolist() if count else []
         top = [self._entry(other, logs) for other in sorted(best, key=lambda t: (-logs[t], t))]
-        self._unplaced.append(self._entry(token, logs, top_logprobs=top))
+        return self._entry(token, logs, top_logprobs=top)
 
     def place(self, text: str, start: int) -> None:
         """`text` was added at `start`. It is made of the last tokens; the rest were no text."""
@@ -58,3 +61,10 @@ class Logprobs:
         spelled = self._vocabulary.token_bytes(token)
         shown = self._spelling.get(token) or spelled.decode(errors="backslashreplace")
         return Logprob(token=shown, bytes=list(spelled), logprob=float(logs[token]), **more)
+
+
+class EveryLogprob(Logprobs):
+    """An entry for every token, text or not, since evaluation harnesses go by position."""
+
+    def score(self, token: int, logits: NDArray[np.float32]) -> None:
+        self._placed.append((-1, self.scored(token, logits)))

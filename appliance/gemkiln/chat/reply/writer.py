@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from gemkiln.chat.reply.channels import ChannelSplitter, Piece
+from gemkiln.chat.reply.channels import ChannelSplitter, Piece, PlainText
 from gemkiln.chat.reply.logprobs import Logprobs
 from gemkiln.events import Delta, FinishReason
 from gemkiln.families.chat_format import Call
@@ -12,7 +12,7 @@ from gemkiln.families.chat_format import Call
 class ReplyWriter:
     def __init__(
         self,
-        splitter: ChannelSplitter,
+        splitter: ChannelSplitter | PlainText,
         end_tokens: Collection[int],
         stop_strings: Sequence[str],
         limit: int,
@@ -56,7 +56,7 @@ class ReplyWriter:
         self._sent_thinking, self._sent_text = len(self.thinking), final
         logprobs = self.logprobs.send(final) if self.logprobs else ()
         deltas = Delta(thinking=thinking), Delta(text=text, logprobs=logprobs)
-        return [delta for delta in deltas if delta.text or delta.thinking]
+        return [delta for delta in deltas if delta.text or delta.thinking or delta.logprobs]
 
     def _push(self, token: int) -> None:
         self.token_ids.append(token)

@@ -8,6 +8,8 @@ from gemkiln.chat.request.tools import read_choice, read_tools
 from gemkiln.errors import RequestError
 from gemkiln.options import CHAT_OPTIONS, Options, typed_options
 
+NEED_A_TEMPLATE = ("tools", "thinking", "truncate", "continue_final_message")
+
 
 def read_options(given: Mapping[str, Any], allowed: Collection[str] = CHAT_OPTIONS) -> Options:
     options = typed_options(given, allowed)
@@ -35,4 +37,31 @@ def read_options(given: Mapping[str, Any], allowed: Collection[str] = CHAT_OPTIO
             "or continue_final_message.",
             param="continue_final_message",
         )
+    if options.ignore_eos and (options.tools or schema is not None):
+        raise RequestError(
+            "A schema's value and a tool call have an end. Leave ignore_eos out.",
+            param="ignore_eos",
+        )
     return options
+
+
+def read_raw_options(given: Mapping[str, Any]) -> Options:
+    """For a raw prompt, which may be scored with no reply at all."""
+    no_reply = given.get("max_tokens") == 0
+    options = read_options({**given, "max_tokens": None} if no_reply else given)
+    for name in filter(options.is_set, NEED_A_TEMPLATE):
+        raise RequestError(
+            f"{name} needs the chat template, and a raw prompt has none. Leave it out.", param=name
+        )
+    if options.mode == "diffusion":
+        raise RequestError("A raw prompt goes on left to right. Leave mode out.", param="mode")
+    most = 0 if no_reply else options.max_tokens
+    return options.model_copy(update={"mode": "autoregressive", "max_tokens": most})
+
+
+def require_known_tokens(options: Options, vocabulary: int) -> None:
+    if (highest := max(options.logit_bias, default=0)) >= vocabulary:
+        raise RequestError(
+            f"logit_bias names the token {highest}. Use ids from 0 to {vocabulary - 1:,}.",
+            param="logit_bias",
+        )
