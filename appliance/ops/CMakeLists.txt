@@ -51,6 +51,7 @@ add_library(gemkiln_ops MODULE
   cuda/driver.cc cuda/fatbin.cc cuda/launch.cc ort/attention_ops.cc ort/call.cc ort/cuda_ops.cc
   ort/head_ops.cc ort/matrix_ops.cc ort/register.cc)
 target_link_libraries(gemkiln_ops PRIVATE kernels ${CMAKE_DL_LIBS})
+target_sources(gemkiln_ops PRIVATE hash/sha256.cc)
 include(cuda/fatbin.cmake)
 install(TARGETS gemkiln_ops LIBRARY DESTINATION gemkiln/backends)
 

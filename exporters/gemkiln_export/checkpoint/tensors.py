@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
+from huggingface_hub import constants, errors, parse_local_safetensors_file_metadata
 from numpy.typing import NDArray
 
 from gemkiln.errors import ExportError
@@ -20,7 +21,6 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ALL_ROWS = slice(None)
 LENGTH_BYTES = 8
-LONGEST_HEADER = 100_000_000  # the format's own limit
 
 ELEMENTS: dict[str, Any] = {
     "F32": np.float32,
@@ -54,12 +54,13 @@ class Place:
         chosen, element = range(count)[rows], np.dtype(ELEMENTS[self.stored.dtype])
         row_size = math.prod(rest) * element.itemsize
         size = len(chosen) * row_size
-        content = np.fromfile(
-            self.path, np.uint8, size, offset=self.offset + chosen.start * row_size
-        )
+        content = self.content(chosen.start * row_size, size)
         if len(content) != size:
             raise _damaged(self.path, "it shrank while it was being read")
         return np.reshape(content.view(element), (len(chosen), *rest))
+
+    def content(self, start: int, size: int) -> NDArray[np.uint8]:
+        return np.fromfile(self.path, np.uint8, size, offset=self.offset + start)
 
 
 class Tensors(Protocol):
@@ -142,7 +143,7 @@ def header_size(path: Path) -> int:
     if opening == b"version ":
         raise ExportError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
     length = int.from_bytes(opening, "little")
-    if length > LONGEST_HEADER:
+    if length > constants.SAFETENSORS_MAX_HEADER_LENGTH:
         raise _damaged(path, "it does not begin with a header")
     return LENGTH_BYTES + length
 
@@ -151,20 +152,18 @@ def _header_entries(path: Path, size: int) -> Iterator[tuple[str, Place]]:
     end = start = header_size(path)
     if start > size:
         raise _damaged(path, f"{size:,} bytes, less than its header")
-    with path.open("rb") as file:
-        text = file.read(start)[LENGTH_BYTES:]
     try:
-        entries = [entry for entry in json.loads(text).items() if entry[0] != "__metadata__"]
-        for name, entry in sorted(entries, key=lambda entry: entry[1]["data_offsets"]):
-            first, last = map(int, entry["data_offsets"])
-            stored = Stored(str(entry["dtype"]), tuple(map(int, entry["shape"])))
+        entries = parse_local_safetensors_file_metadata(path).tensors.items()
+        for name, entry in sorted(entries, key=lambda entry: entry[1].data_offsets):
+            first, last = map(int, entry.data_offsets)
+            stored = Stored(str(entry.dtype), tuple(map(int, entry.shape)))
             element = ELEMENTS.get(stored.dtype)  # another type is refused when it is asked for
             due = math.prod(stored.shape) * np.dtype(element).itemsize if element else last - first
             if (start + first, start + last) != (end, end + due):
                 raise _damaged(path, f"{name} is out of place")
             yield name, Place(stored, path, end, due)
             end += due
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (errors.SafetensorsParsingError, ValueError, TypeError, AttributeError):
         raise _damaged(path, "its header cannot be read") from None
     if end != size:
         raise _damaged(path, f"{size:,} bytes where {end:,} are due")
