@@ -151,7 +151,7 @@ class Install:
             launchers.systemctl("daemon-reload")
             launchers.systemctl("stop", launchers.UNIT)  # its version, port or data may be others
             is_free = machine.is_port_free(self.state.port)
-            if all(launchers.systemctl(step, launchers.UNIT) for step in ("enable", "start")):
+            if launchers.systemctl("enable", launchers.UNIT) and launchers.start_service():
                 taken = (
                     f"Warning: another program has port {self.state.port}. Choose another --port."
                 )

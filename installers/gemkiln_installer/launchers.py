@@ -26,10 +26,12 @@ unset PYTHONPATH PYTHONHOME
 {start}
 """
 # The stop's timeout is longer than the minute in which the server finishes its replies.
+# systemd gives up only if all the starts of a burst fall within the interval, and one start may
+# take many minutes to fail.
 SERVICE = """\
 [Unit]
 Description=gemkiln, a private DiffusionGemma
-StartLimitIntervalSec=600
+StartLimitIntervalSec=86400
 StartLimitBurst=5
 
 [Service]
@@ -85,6 +87,12 @@ def systemctl(*words: str) -> bool:
     with suppress(OSError):
         return not subprocess.run(["systemctl", "--user", *words], capture_output=True).returncode
     return False
+
+
+def start_service(verb: str = "start") -> bool:
+    """A start that a person asks for must not count against the limit on restarts."""
+    systemctl("reset-failed", UNIT)
+    return systemctl(verb, UNIT)
 
 
 def command_name(prefix: Prefix, name: str) -> str:

@@ -33,7 +33,7 @@ def rollback(prefix: Prefix, state: State) -> None:
         Environment(previous, prefix.log, lock).ask_starter("auto")
         prefix.switch_to(previous)
     say(f"Switched to {previous.name}. Another rollback switches back.")
-    restarted = launchers.has_service(state) and launchers.systemctl("try-restart", launchers.UNIT)
+    restarted = launchers.has_service(state) and launchers.start_service("try-restart")
     if not restarted and processes_in(prefix.versions):
         say("gemkiln is still running in the other version. Stop it, and start it again.")
 
@@ -59,7 +59,7 @@ def open_page(prefix: Prefix, state: State) -> None:
     server = None
     if not _answers(state.port):
         say("Starting gemkiln")
-        if not (launchers.has_service(state) and launchers.systemctl("start", launchers.UNIT)):
+        if not (launchers.has_service(state) and launchers.start_service()):
             server = subprocess.Popen([prefix.bin / "gemkiln", "serve", "--port", str(state.port)])
     while not _answers(state.port):
         if server.poll() is not None if server else not launchers.systemctl("is-active", "gemkiln"):

@@ -92,8 +92,12 @@ def test_install_again_upgrade_roll_back_and_uninstall(user, tmp_path, bundles):
     assert "are kept" in user.manage("uninstall")
     calls = [line.split()[1] for line in (user.home / "systemctl").read_text().splitlines()]
     assert [call for call in calls if call not in ("daemon-reload", "enable", "stop")] == [
-        *("start", "start", "start", "try-restart", "start", "disable")
+        *("reset-failed", "start") * 3,
+        *("reset-failed", "try-restart", "reset-failed", "start", "disable"),
     ]
+    # Starts that each fail after an hour still use up the burst.
+    limit = dict(re.findall(r"StartLimit(\w+)=(\d+)", unit))
+    assert int(limit["IntervalSec"]) > 3600 * int(limit["Burst"])
     left = {path for path in user.home.rglob("*") if not path.is_dir()} - {user.home / "systemctl"}
     assert user.data / "conversations.sqlite" in left
     assert all(user.data in path.parents for path in left)
