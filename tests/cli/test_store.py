@@ -83,7 +83,7 @@ def test_rm_respects_the_lock_and_spares_what_a_link_points_to(store, tmp_path):
 
 
 def test_doctor_says_what_runs_and_what_fits(own_home, monkeypatch):
-    for module in ("gemkiln.cli.doctor", "gemkiln.api.loading"):
+    for module in ("gemkiln.cli.doctor", "gemkiln.scheduler.memory.fitting"):
         monkeypatch.setattr(f"{module}.measure_memory", lambda: Memory(40 * 10**9, 24 * 10**9))
     monkeypatch.setenv("GEMKILN_ISA", "scalar")
     report = json.loads(in_process("doctor", "--json").stdout)

@@ -101,10 +101,10 @@ def test_the_events_are_progress_deltas_and_the_reply(app):
 
 def test_the_defaults_are_gemma4s_and_each_can_be_turned_off(app):
     app.chat("Hello", max_tokens=1, seed=5, **AR)
-    usual = app.batches[-1][0].drawing
+    usual = app.batches[-1][0].draw_settings
     assert (usual.temperature, usual.top_k, usual.top_p) == (1, 64, 0.95)
     app.chat("Hello", max_tokens=1, seed=5, temperature=0, top_k=0, top_p=1, **AR)
-    assert app.batches[-1][0].drawing == replace(usual, temperature=0, top_k=0, top_p=1)
+    assert app.batches[-1][0].draw_settings == replace(usual, temperature=0, top_k=0, top_p=1)
 
 
 def test_a_seed_gives_one_reply_with_a_cached_prompt_and_in_company(app):

@@ -147,7 +147,7 @@ def test_a_bundle_of_format_1_goes_left_to_right_and_takes_a_drafter(tmp_path):
         "mlp_width": 32,
     }
     drafter = FULL_SIZE_DRAFTER.model_copy(update=sizes | {"layers": text.layers})
-    assert add_drafter(tmp_path / "q4", generated_drafter(drafter)).format_version == 2
+    assert add_drafter(tmp_path / "q4", generated_drafter(drafter)).format_version == 4
     with Appliance(tmp_path / "q4") as app:
         reply = app.chat("Hello", **DRAFTING)
     assert (reply.token_ids, bool(reply.stats.drafts.drafted)) == (plain.token_ids, True)

@@ -69,7 +69,7 @@ def test_a_large_file_is_hashed_again_only_after_it_changes(bundle, monkeypatch)
 @pytest.mark.parametrize(
     "edit, message",
     [
-        (lambda m: (m.clear(), m.update(format_version=4)), "format version 4.*up to 3. Upgrade"),
+        (lambda m: (m.clear(), m.update(format_version=5)), "format version 5.*up to 4. Upgrade"),
         (lambda m: m.pop("precision"), "no valid precision"),
         (lambda m: m.update(precision="full"), r"keys_0 in backbone.onnx is tensor\(bfloat16\)"),
         (lambda m: m["files"].pop("head.onnx"), "does not list head.onnx"),

@@ -48,7 +48,7 @@ def assert_same_bundle(source, expected):
 
 def test_the_manifest_records_format_source_and_precision(bundles, checkpoints):
     manifest = json.loads((bundles("plain", "q8") / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["precision"]) == (2, "q8")
+    assert (manifest["format_version"], manifest["precision"]) == (4, "q8")
     assert manifest["source"]["name"] == str(checkpoints("plain"))
     assert {*manifest["files"], "manifest.json"} == {
         p.name for p in bundles("plain", "q8").iterdir()
