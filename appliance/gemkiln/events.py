@@ -56,6 +56,8 @@ class Delta:
     text: str = ""
     thinking: str = ""
     logprobs: tuple[Logprob, ...] = ()
+    # Of the reply so far.
+    returned_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,7 @@ class Stats:
     prompt_tokens: int
     cached_tokens: int = 0
     returned_tokens: int
+    thinking_tokens: int = 0
     dropped_messages: int = 0
     retries: int = 0
     seconds: float
@@ -123,6 +126,8 @@ class Reply:
     logprobs: list[Logprob] | None = None
     # Of a scored RawPrompt's tokens, from the second on.
     prompt_logprobs: list[Logprob] | None = None
+    # The one of the `stop` option that ended the reply.
+    stop_string: str | None = None
 
     def describe(self) -> str:
         """One line for a person: the speed, and anything that cut the reply short."""

@@ -134,6 +134,7 @@ class Generation(Task):
             finish_reason=finish_reason,
             prompt_ids=self._prompt.ids,
             token_ids=writer.token_ids,
-            stats=replace(stats, drafts=self._rounds.stats),
+            stats=replace(stats, drafts=self._rounds.stats, thinking_tokens=writer.thinking_tokens),
+            stop_string=writer.stop_string,
             logprobs=writer.logprobs.sent if writer.logprobs else None,
         )

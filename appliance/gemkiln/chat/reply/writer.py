@@ -1,6 +1,7 @@
 """Collects a reply from its tokens, and decides where it ends."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from gemkiln.chat.reply.channels import ChannelSplitter, Piece, PlainText
@@ -28,6 +29,8 @@ class ReplyWriter:
         self.token_ids: list[int] = []
         self.text = self.thinking = ""
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
+        self.thinking_tokens = 0
 
     @property
     def calls(self) -> list[Call]:
@@ -55,7 +58,8 @@ class ReplyWriter:
         thinking, text = self.thinking[self._sent_thinking :], self.text[self._sent_text : final]
         self._sent_thinking, self._sent_text = len(self.thinking), final
         logprobs = self.logprobs.send(final) if self.logprobs else ()
-        deltas = Delta(thinking=thinking), Delta(text=text, logprobs=logprobs)
+        new = partial(Delta, returned_tokens=len(self.token_ids))
+        deltas = new(thinking=thinking), new(text=text, logprobs=logprobs)
         return [delta for delta in deltas if delta.text or delta.thinking or delta.logprobs]
 
     def _push(self, token: int) -> None:
@@ -75,12 +79,14 @@ class ReplyWriter:
             self.logprobs.place(text if channel == "text" else "", len(self.text))
         if channel == "thinking":
             self.thinking += text
+            self.thinking_tokens += bool(text)
             return
         searched = max(0, len(self.text) - self._longest_stop)
         self.text += text
-        found = [at for stop in self._stop_strings if (at := self.text.find(stop, searched)) >= 0]
+        found = [(at, s) for s in self._stop_strings if (at := self.text.find(s, searched)) >= 0]
         if found:
-            self.text, self.finish_reason = self.text[: min(found)], "stop"
+            end, self.stop_string = min(found)
+            self.text, self.finish_reason = self.text[:end], "stop"
 
     def _possible_stop(self) -> int:
         """The length of the text's end that may yet turn out to begin a stop string."""
