@@ -43,8 +43,8 @@ def test_piped_input_is_one_message(bundles):
     assert chat.stdout == reply(bundles(), "one\ntwo") + "\n"
     chat = run(*GEMKILN, "chat", bundles(), "-p", "Why?", *SHORT, input="one")
     assert chat.stdout == reply(bundles(), "one\n\nWhy?") + "\n"
-    chat = run(*GEMKILN, "chat", bundles(), input="caf\xe9", encoding="latin-1", expect=1)
-    assert "not UTF-8 text at byte 4" in chat.stderr
+    chat = run(*GEMKILN, "chat", bundles(), *SHORT, input="Un café crème", encoding="latin-1")
+    assert "Read standard input as cp1252, by a guess" in chat.stderr
 
 
 def test_a_conversation_keeps_its_history_and_survives_mistakes(bundles, tmp_path):

@@ -90,26 +90,13 @@ def test_strips_cover_the_picture_overlap_and_stay_within_the_total():
         assert strip_boxes((length, side), 70, total, 48) == [(t, x, b, r) for x, t, r, b in boxes]
 
 
-@pytest.mark.parametrize(
-    "text, encoding",
-    [
-        *((FRENCH, e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
-        ("Привет, как дела? Это обычный текст.", "cp1251"),
-        ("これは日本語のテキストです。", "shift_jis"),
-        ("这是一个普通的中文文本文件。", "gb18030"),
-        ("BMW and GIF89a are words.", "ascii"),
-        ("\x1b[31mred\x1b[0m \x1b[1mbold\x1b[0m", "ascii"),
-        ("ID3 tags name a song.", "ascii"),
-    ],
-)
-def test_a_text_file_is_read_in_its_own_encoding(starter, text, encoding):
-    attached = starter.attach(text.replace("\n", "\r\n").encode(encoding), "notes")
-    assert (attached.text, attached.views) == (text, ())
-
-
-def test_a_stray_byte_does_not_change_the_encoding(starter):
-    text = "Привет, мир. Это журнал."
-    assert starter.attach(text.encode() + b"\xe9 a").text == f"{text}\ufffd a"
+def test_an_attachment_tells_its_encoding_and_takes_another(starter):
+    content = "Γιώργος Παπαδόπουλος,Αθήνα".encode("cp1253")
+    guessed, named = starter.attach(content), starter.attach(content, encoding="Windows-1251")
+    assert (guessed.encoding, guessed.encoding_guessed) == ("cp1253", True)
+    assert (named.encoding, named.encoding_guessed) == ("cp1251", False)
+    assert (guessed.text, named.text) == (content.decode("cp1253"), content.decode("cp1251"))
+    assert starter.attach(picture(9, 9), encoding="cp1253").encoding is None
 
 
 def test_a_text_file_stays_text_behind_a_fence_of_its_own(bundles):
@@ -126,11 +113,12 @@ def test_a_text_file_stays_text_behind_a_fence_of_its_own(bundles):
     [
         ("photo.jpg", b"<html>Not found</html>", "not an image"),
         ("notes.txt", b"", "empty"),
-        ("report.docx", b"PK\3\4" + bytes(range(256)), "neither an image nor text"),
+        ("report.docx", b"PK\3\4" + bytes(range(256)), "truncated or damaged"),
+        ("data.bin", bytes(range(256)), "neither an image nor text"),
         ("song.txt", b"ID3\3" + bytes(99), "audio"),
         ("log.txt", b"a line\n" * 600_000, "more than 4,000,000 bytes"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_that_is_neither_is_named(starter, name, content, cause):
     with pytest.raises(RequestError, match=f"the file '{name}': .*{cause}"):

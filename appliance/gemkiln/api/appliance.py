@@ -219,9 +219,12 @@ class Appliance:
         start = partial(self._start_fill, text, prompt, images, options)
         return await awaited_result(await self._off_the_loop(start), Filling)
 
-    def attach(self, file: ImageSource, name: str = "", **options: Any) -> Attachment:
-        """Reads a picture, a PDF or a text file, and shows what the model will get of it."""
-        given = replace(given_file(file, "The call"), may_be_text=True, given_name=str(name))
+    def attach(
+        self, file: ImageSource, name: str = "", *, encoding: str | None = None, **options: Any
+    ) -> Attachment:
+        """Reads a picture, a document or a text file, and shows what the model will get of it."""
+        given = given_file(file, "The call")
+        given = replace(given, may_be_text=True, given_name=str(name), encoding=encoding)
         return self._prompts.attach(given, read_options(options, FILE_OPTIONS))
 
     def count_tokens(

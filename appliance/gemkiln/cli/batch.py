@@ -26,13 +26,13 @@ from gemkiln.cli.choice import (
 from gemkiln.cli.console import progress_bar
 from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
-    decoded,
+    EncodingOption,
+    text_file,
     with_piped,
 )
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Reply
 from gemkiln.options import CHAT_OPTIONS
-from gemkiln.paths import user_path
 
 
 @with_option_flags(CHAT_OPTIONS)
@@ -47,6 +47,7 @@ def batch(
             "--jsonl", help="Each line is JSON: a prompt, or an object with one and its options."
         ),
     ] = False,
+    encoding: EncodingOption = None,
     *,
     options: dict[str, Any],
     device: DeviceOption = "auto",
@@ -58,10 +59,12 @@ def batch(
 ) -> None:
     """Answer many prompts, several at once. Prints a line of JSON for each, in order."""
     read_options(options)  # mistakes show before the model loads
-    text = _read(source) if source else with_piped(None, wait=True) or ""
-    lines = {
-        n: line for n, line in enumerate(text.replace("\r\n", "\n").split("\n"), 1) if line.strip()
-    }
+    text = (
+        text_file(source, encoding)
+        if source
+        else with_piped(None, wait=True, encoding=encoding) or ""
+    )
+    lines = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         raise RequestError("There are no prompts. Pipe them in, or name a file with --input.")
     jsonl = jsonl or (source is not None and source.suffix.lower() == ".jsonl")
@@ -85,13 +88,6 @@ def batch(
                 update(done, len(lines))
     if failed:
         raise GemkilnError(f"{failed} of {len(lines)} prompts failed. Their lines have an 'error'.")
-
-
-def _read(source: Path) -> str:
-    try:
-        return decoded(user_path(source).read_bytes(), str(source))
-    except OSError as error:
-        raise RequestError(f"Cannot read {source}: {error.strerror}. Check the path.") from error
 
 
 def _start(appliance: Appliance, line: str, jsonl: bool, options: dict[str, Any]) -> Stream:

@@ -24,6 +24,7 @@ from gemkiln.cli.choice import (
 from gemkiln.cli.console import say
 from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
+    EncodingOption,
     ImageOption,
     json_file,
     parts_of,
@@ -48,8 +49,9 @@ def chat(
     ] = None,
     image: ImageOption = None,
     file: Annotated[
-        list[Path] | None, typer.Option(help="A text file, a picture or a PDF; repeatable.")
+        list[Path] | None, typer.Option(help="Text, .docx, .xlsx, a picture or a PDF; repeatable.")
     ] = None,
+    encoding: EncodingOption = None,
     device: DeviceOption = "auto",
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     *,
@@ -65,11 +67,11 @@ def chat(
 ) -> None:
     """Chat in the terminal. Piped input is answered as one message, followed by any -p."""
     if schema:
-        options["schema"] = json_file(schema)
+        options["schema"] = json_file(schema, encoding)
     read_options(options)  # mistakes show before the model loads
     attached = [{"type": "image", "image": picture} for picture in pictures_of(image)]
-    attached += [part for path in file or () for part in parts_of(path)]
-    prompt = with_piped(prompt, wait=prompt is None)
+    attached += [part for path in file or () for part in parts_of(path, encoding)]
+    prompt = with_piped(prompt, wait=prompt is None, encoding=encoding)
     if prompt is not None and not (prompt.strip() or attached):
         raise RequestError("The message is empty. Give one with -p, or run this in a terminal.")
     settings = {"context": context, "cache_bits": cache_bits, "memory_gb": memory_gb}
@@ -80,7 +82,7 @@ def chat(
         if served
         else open_model(model, device, slots=1, threads=threads, **settings) as appliance
     ):
-        session = Session(appliance, system, options, attached)
+        session = Session(appliance, system, options, attached, encoding)
         if prompt is None:
             session.converse()
         else:
@@ -103,7 +105,9 @@ class Session:
         system: str | None,
         options: dict[str, Any],
         attached: Sequence[dict[str, Any]],
+        encoding: str | None = None,
     ) -> None:
+        self._encoding = encoding
         self._appliance = appliance
         self._options = options
         self._opening = [{"role": "system", "content": system}] if system else []
@@ -147,7 +151,7 @@ class Session:
         if line == "/new":
             self._history, self._attached = [], []
         elif command in ("/file", "/image") and argument:
-            self._attached += parts_of(Path(_typed_path(argument.strip())))
+            self._attached += parts_of(Path(_typed_path(argument.strip())), self._encoding)
             say("Attached to your next message.", "dim")
         elif re.fullmatch(r"/\w+", line):
             say(HELP, "dim")

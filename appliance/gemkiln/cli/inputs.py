@@ -1,4 +1,4 @@
-"""What commands that ask the model have in common: options, pictures and piped text."""
+"""What commands that ask the model have in common: pictures, text files and piped text."""
 
 import base64
 import json
@@ -12,13 +12,27 @@ from PIL import Image
 
 from gemkiln.cli.console import say
 from gemkiln.errors import RequestError
+from gemkiln.media.attachments import GivenFile
 from gemkiln.media.image_files import load_pictures
-from gemkiln.media.text_files import read_text
+from gemkiln.media.text_files import Text, named_codec, read_text
 from gemkiln.options import OPTIONS, Mode
-from gemkiln.paths import user_path
 
 PIPE_PATIENCE_SECONDS = 3
 
+
+def _checked_encoding(encoding: str | None) -> str | None:
+    if encoding is not None:
+        named_codec(encoding)
+    return encoding
+
+
+EncodingOption = Annotated[
+    str | None,
+    typer.Option(
+        help="Of text files and piped text, such as cp1253. Default: detected.",
+        callback=_checked_encoding,
+    ),
+]
 ImageOption = Annotated[list[Path] | None, typer.Option(help="A picture or a PDF; repeatable.")]
 ModeOption = Annotated[Mode | None, typer.Option(help=OPTIONS["mode"].description)]
 
@@ -28,25 +42,35 @@ def pictures_of(paths: list[Path] | None) -> list[Image.Image]:
     return [page for path in paths or () for page in load_pictures(path, f"the picture '{path}'")]
 
 
-def parts_of(path: Path) -> list[dict[str, Any]]:
+def parts_of(path: Path, encoding: str | None = None) -> list[dict[str, Any]]:
     """A file of any kind, as parts of a message."""
-    if (text := read_text(path, path.name, f"the file '{path}'")) is None:
+    file = GivenFile(path, may_be_text=True, encoding=encoding)
+    if (text := file.text(1)) is None:
         return [{"type": "image", "image": picture} for picture in pictures_of([path])]
-    encoded = base64.b64encode(text.encode()).decode()
+    # The byte order mark spares the receiver a second guess.
+    encoded = base64.b64encode(_told(text, file.label(1)).encode("utf-8-sig")).decode()
     name = path.name.encode(errors="replace").decode()
     return [{"type": "file", "file": {"file_data": encoded, "filename": name}}]
 
 
-def json_file(path: Path) -> Any:
+def text_file(path: Path, encoding: str | None = None) -> str:
+    label = f"the file '{path}'"
+    return _told(read_text(path, label, encoding), label)
+
+
+def json_file(path: Path, encoding: str | None = None) -> Any:
+    """`encoding` may be meant for another file, so it only takes the place of a guess."""
+    label = f"the file '{path}'"
+    text = read_text(path, label)
+    if text.guessed and encoding:
+        text = read_text(path, label, encoding)
     try:
-        return json.loads(user_path(path).read_bytes())
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        return json.loads(_told(text, label))
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{path} is not valid JSON: {error}. Mend it.") from None
 
 
-def with_piped(text: str | None, *, wait: bool) -> str | None:
+def with_piped(text: str | None, *, wait: bool, encoding: str | None = None) -> str | None:
     """Any piped text, and then `text`. In a terminal, `text` as it is."""
     if sys.stdin is None:  # closed
         return text or ""
@@ -56,14 +80,11 @@ def with_piped(text: str | None, *, wait: bool) -> str | None:
     if not (wait or select.select([sys.stdin], [], [], PIPE_PATIENCE_SECONDS)[0]):
         say(f"Nothing came on standard input in {PIPE_PATIENCE_SECONDS} s; going on without it.")
         return text or ""
-    return "\n\n".join(filter(None, [decoded(sys.stdin.buffer.read(), "Standard input"), text]))
+    piped = read_text(sys.stdin.buffer.read(), "standard input", encoding)
+    return "\n\n".join(filter(None, [_told(piped, "standard input"), text]))
 
 
-def decoded(content: bytes, what: str) -> str:
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RequestError(
-            f"{what} is not UTF-8 text at byte {error.start + 1}. "
-            "Convert it, or use --image for a picture."
-        ) from None
+def _told(text: Text, label: str) -> str:
+    if text.guessed:
+        say(f"Read {label} as {text.encoding}, by a guess. --encoding names another.", "yellow")
+    return text.content

@@ -1,5 +1,6 @@
 """A file as the model will get it: its text, or its pictures at their final size."""
 
+import mimetypes
 import os
 import re
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from PIL import Image
 from gemkiln.bundle.model import VisionModel
 from gemkiln.media.image_files import ImageSource, load_pictures
 from gemkiln.media.image_grid import Picture, fit_picture, measure_picture
+from gemkiln.media.sources import explained, head_of, is_media, opened
 from gemkiln.media.strips import shrinks_past_reading, strip_boxes
-from gemkiln.media.text_files import read_text
+from gemkiln.media.text_files import MOST_TEXT_BYTES, Text, read_text
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,12 +41,17 @@ class View:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Attachment:
-    """A file that has been read. It has a `text` or `views`, and `tokens` is what they cost."""
+    """A file that has been read. It has a `text` or `views`, and `tokens` is what they cost.
+
+    `encoding` is the one in which a text file was read. With `encoding_guessed` it may be wrong.
+    """
 
     name: str
     text: str | None
     views: tuple[View, ...]
     tokens: int
+    encoding: str | None = None
+    encoding_guessed: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class GivenFile:
     budget: int | None = None
     may_be_text: bool = False
     given_name: str = ""
+    encoding: str | None = None
 
     @property
     def name(self) -> str:
@@ -63,12 +71,22 @@ class GivenFile:
         name = self.given_name or os.path.basename(self._path)  # noqa: PTH119
         return name.encode(errors="replace").decode()
 
-    def text(self, number: int) -> str | None:
-        if isinstance(self.source, Attachment):
-            return self.source.text
-        if not self.may_be_text or isinstance(self.source, Image.Image):
+    def text(self, number: int) -> Text | None:
+        """None for a file that is for the picture reader to read, or to refuse."""
+        source, label = self.source, self.label(number)
+        if isinstance(source, Attachment):
+            text = source.text
+            return None if text is None else Text(text, source.encoding, source.encoding_guessed)
+        if not self.may_be_text or isinstance(source, Image.Image):
             return None
-        return read_text(self.source, self.name, self.label(number))
+        # A text that is called a picture is most often a failed download.
+        claimed = mimetypes.guess_type(f"/{self.name}")[0] or ""
+        if claimed.startswith(("image/", "application/pdf")) and "svg" not in claimed:
+            return None
+        with explained(label), opened(source) as file:
+            if not (head := head_of(file)) or is_media(head):
+                return None
+            return read_text(file, label, self.encoding, MOST_TEXT_BYTES)
 
     def label(self, number: int) -> str:
         if name := self.given_name or self._path:

@@ -2,36 +2,35 @@
 
 import functools
 import io
-import os
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
-import chardet
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from gemkiln.errors import RequestError
 from gemkiln.media.colours import in_srgb
-from gemkiln.media.pdf_pages import LockedError, open_pdf
-from gemkiln.paths import user_path
+from gemkiln.media.pdf_pages import open_pdf
+from gemkiln.media.sources import (
+    FileSource,
+    UnusableError,
+    explained,
+    head_of,
+    is_binary,
+    is_pdf,
+    media_type,
+    opened,
+)
 
-FileSource = str | os.PathLike[str] | bytes
 ImageSource = FileSource | Image.Image
 
 # Named, because some of Pillow's other readers (EPS) start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 ACCEPTED = "JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC, AVIF or PDF"
 MOST_PIXELS, MOST_PAGES = 250_000_000, 100
-HEAD_BYTES = 4096
 # The bits that mark a TIFF's frame as the thumbnail or the mask of another.
 NOT_A_PAGE = 0b101
-
-
-class UnusableError(Exception):
-    """Its text is the cause and the remedy, to follow the file's name."""
 
 
 @dataclass(frozen=True)
@@ -60,49 +59,6 @@ def count_pixels(content: bytes) -> int:
     return 0
 
 
-@contextmanager
-def opened(source: FileSource) -> Iterator[BinaryIO]:
-    with io.BytesIO(source) if isinstance(source, bytes) else user_path(source).open("rb") as file:
-        yield file if file.seekable() else io.BytesIO(file.read())
-
-
-@contextmanager
-def explained(label: str) -> Iterator[None]:
-    try:
-        yield
-        return
-    except UnusableError as error:
-        fault = str(error)
-    except LockedError:
-        fault = "it is locked with a password. Save a copy without one"
-    except Image.DecompressionBombError:
-        fault = str(_too_large())
-    except MemoryError:
-        fault = "there is too little memory to decode it. Scale it down"
-    except Exception as error:  # the decoders raise many kinds
-        if reason := getattr(error, "strerror", None):
-            fault = f"{reason}. Check the path"
-        else:
-            fault = f"it is truncated or damaged ({str(error).strip():.120}). Save it again"
-    raise RequestError(f"Cannot read {label}: {fault}.")
-
-
-def media_type(head: bytes) -> str:
-    """By content, whatever the file is called."""
-    # With UTF-16 among the encodings, a GIF's palette can pass for Korean.
-    return chardet.detect(head, include_encodings=["utf-8", "cp1252"])["mime_type"] or ""
-
-
-def is_pdf(head: bytes) -> bool:
-    """Some have a byte order mark or a web server's headers first."""
-    return bool(re.match(rb"(\xef\xbb\xbf|HTTP/[^\0]{0,1000}?\n)?\s*%PDF-\d", head))
-
-
-def is_binary(head: bytes) -> bool:
-    """A text may well begin with the two letters that mark a BMP."""
-    return bool(re.search(rb"[\0-\x08]", head))
-
-
 def not_an_image(head: bytes) -> UnusableError:
     kind = media_type(head)
     if not head:
@@ -118,8 +74,7 @@ def not_an_image(head: bytes) -> UnusableError:
 
 @contextmanager
 def _pages(file: BinaryIO) -> Iterator[list[Page]]:
-    head = file.read(HEAD_BYTES)
-    file.seek(0)
+    head = head_of(file)
     if is_pdf(head):
         with open_pdf(file) as pdf:
             _check_count(len(pdf))
@@ -132,6 +87,8 @@ def _pages(file: BinaryIO) -> Iterator[list[Page]]:
             image = Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
         raise not_an_image(head) from None
+    except Image.DecompressionBombError:
+        raise _too_large() from None
     with image:
         whole = [Page(image.size, lambda: _upright(image))]
         yield _tiff_pages(image) if image.format == "TIFF" else whole

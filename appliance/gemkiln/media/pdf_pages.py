@@ -8,16 +8,14 @@ from typing import Any, BinaryIO
 
 from PIL import Image
 
+from gemkiln.media.sources import UnusableError
+
 # A page has more pixels than the largest budget shows. A long one also gets a side that can be read
 # when it is cut into strips.
 PAGE_PIXELS, SHORT_SIDE = 3_500_000, 1024
 MOST_PAGE_PIXELS, LONGEST_SIDE = 40_000_000, 32_000
 # PDFium may be used by one thread at a time, for whichever document.
 _pdfium = threading.RLock()
-
-
-class LockedError(Exception):
-    """The PDF needs a password."""
 
 
 class Pdf:
@@ -55,7 +53,9 @@ def open_pdf(file: BinaryIO) -> Iterator[Pdf]:
             document = pypdfium2.PdfDocument(file)
         except pypdfium2.PdfiumError as error:
             if error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
-                raise LockedError from None
+                raise UnusableError(
+                    "it is locked with a password. Save a copy without one"
+                ) from None
             raise ValueError("the PDF is cut short or broken") from None
     try:
         with _pdfium:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from gemkiln.chat.request.messages import file_data
-from gemkiln.media.image_files import HEAD_BYTES, count_pixels, media_type
-from gemkiln.media.text_files import MEDIA_TYPES
+from gemkiln.media.image_files import count_pixels
+from gemkiln.media.office_files import is_office
+from gemkiln.media.sources import HEAD_BYTES, is_media
 from gemkiln.server.errors import Refusal
 
 MOST_BODY_BYTES = 32 << 20
@@ -51,7 +52,7 @@ def check_contents(body: Any, pictures: Sequence[str]) -> None:
     if len(pictures) > MOST_PICTURES:
         raise too_large("The request", MOST_PICTURES, "pictures")
     files = [file_data(url, f"Picture {number}") for number, url in enumerate(pictures, 1)]
-    texts = sum(len(f) for f in files if not media_type(f[:HEAD_BYTES]).startswith(MEDIA_TYPES))
+    texts = sum(len(f) for f in files if not (is_media(f[:HEAD_BYTES]) or is_office(f)))
     characters = len(json.dumps(body, ensure_ascii=False)) - sum(map(len, pictures)) + texts
     if characters > MOST_CHARACTERS:
         raise too_large("The request", MOST_CHARACTERS, "characters beside its pictures")

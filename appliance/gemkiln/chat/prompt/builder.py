@@ -56,8 +56,15 @@ class PromptBuilder:
 
     def attach(self, file: GivenFile, options: Options) -> Attachment:
         if (text := file.text(1)) is not None:
-            tokens = len(self.vocabulary.encode_text(quoted(file.name, text)))
-            return Attachment(name=file.name, text=text, views=(), tokens=tokens)
+            tokens = len(self.vocabulary.encode_text(quoted(file.name, text.content)))
+            return Attachment(
+                name=file.name,
+                text=text.content,
+                views=(),
+                tokens=tokens,
+                encoding=text.encoding,
+                encoding_guessed=text.guessed,
+            )
         views = tuple(self._views(file, 1, options, math.inf))
         tokens = sum(view.tokens for view in views)
         return Attachment(name=file.name, text=None, views=views, tokens=tokens)
@@ -83,7 +90,7 @@ class PromptBuilder:
         pictures: dict[int, Picture] = {}
         for number, file in reversed([*enumerate(_files(turns), 1)]):
             text = file.text(number)
-            parts = read[id(file)] = [] if text is None else [quoted(file.name, text)]
+            parts = read[id(file)] = [] if text is None else [quoted(file.name, text.content)]
             for view in () if parts else self._views(file, number, options, room):
                 parts.append(part := replace(file))
                 pictures[id(part)], room = view._picture, room - view.tokens
