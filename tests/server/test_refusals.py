@@ -52,12 +52,9 @@ def data_url(size=(2, 2)):
 @pytest.mark.parametrize(
     "fields, param",
     [
-        ({"n": 2}, "n"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"store": True}, "store"),
-        ({"functions": []}, "functions"),
-        ({"min_p": 0.1}, "min_p"),
+        ({"n": 0}, "n"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"max_denoising_steps": 0}, "max_denoising_steps"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_tokens": 3, "max_completion_tokens": 4}, "max_completion_tokens"),

@@ -22,7 +22,7 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def running(appliance, with_page=False, **access):
+def running(appliance, with_page=False, policy=None, **access):
     """Yields its address. The appliance is closed with it."""
     with ExitStack() as stack:
         host, page = stack.enter_context(closing(ModelHolder(appliance))), None
@@ -31,7 +31,7 @@ def running(appliance, with_page=False, **access):
             from gemkiln_ui.site import page_site
 
             page = stack.enter_context(page_site(host, home(), access.get("key")))
-        served = server.Server(build_site(host, Access(**access), page), drain_seconds=0)
+        served = server.Server(build_site(host, Access(**access), page, policy), drain_seconds=0)
         thread = threading.Thread(target=served.run, args=[[listener]])
         thread.start()
         try:

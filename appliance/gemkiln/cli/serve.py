@@ -44,6 +44,18 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="A page or app that may call the API; repeatable.")
     ] = None,
+    default: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE", help="An option for API requests that lack it; repeatable."
+        ),
+    ] = None,
+    alias: Annotated[
+        list[str] | None, typer.Option(help="Another name of the model; repeatable.")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Refuse a request's fields that have no effect.")
+    ] = False,
     drain_seconds: Annotated[
         float, typer.Option(min=0, help="How long SIGTERM lets replies finish.")
     ] = 60,
@@ -53,10 +65,11 @@ def serve(
     memory_gb: MemoryOption = None,
     threads: ThreadsOption = None,
 ) -> None:
-    """Serve the chat page and the OpenAI protocol."""
+    """Serve the chat page and OpenAI's and Anthropic's protocols."""
     from gemkiln.api.holder import ModelHolder
     from gemkiln.server.access import Access
     from gemkiln.server.listener import Server, address, is_loopback, listen
+    from gemkiln.server.policy import Policy, read_defaults
     from gemkiln.server.registry import announced
     from gemkiln.server.site import build_site
 
@@ -65,6 +78,7 @@ def serve(
         raise GemkilnError(
             f"{unusable[0]!r} is no origin. Give one such as https://example.org:8443."
         )
+    policy = Policy(read_defaults(default or ()), tuple(alias or ()), strict)
     settings = {
         "context": context,
         "slots": slots,
@@ -81,7 +95,7 @@ def serve(
     ):
         access = Access(api_key, is_loopback(listener), host, tuple(allow_host or ()), origins)
         loaded.while_loaded(lambda app: announced(listener, access.own_token, app.folder))
-        running = Server(build_site(loaded, access, page), drain_seconds)
+        running = Server(build_site(loaded, access, page, policy), drain_seconds)
         _introduce(loaded.appliance, address(listener))
         running.run([listener])
 

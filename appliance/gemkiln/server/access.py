@@ -35,9 +35,15 @@ class Access:
             message = f"Pages from {origin!r:.80} may not use this server."
             raise Refusal(403, f"{message} To let them, start it with --allow-origin.")
 
-    def check_key(self, authorization: str) -> None:
-        if self.key and not (_bears(authorization, self.key) or self.is_own(authorization)):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+    def check_key(self, authorization: str, api_key: str = "") -> None:
+        """`api_key` is the x-api-key header, which Anthropic's clients send."""
+        if not self.key or self.is_own(authorization):
+            return
+        if not (_bears(authorization, self.key) or _bears(f"Bearer {api_key}", self.key)):
+            message = (
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY', "
+                "or as 'x-api-key: KEY'."
+            )
             raise Refusal(401, message, "invalid_api_key")
 
     def is_own(self, authorization: str) -> bool:

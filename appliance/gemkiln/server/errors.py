@@ -1,12 +1,12 @@
-"""Every failure of a request, in OpenAI's shape and with its status codes."""
+"""Every failure of a request as a status and a message, and OpenAI's shape for them."""
 
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from gemkiln.api.holder import NoModelError
@@ -23,17 +23,6 @@ class AsciiJson(JSONResponse):
         return json.dumps(content, separators=(",", ":")).encode()
 
 
-class Fault(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class ErrorBody(BaseModel):
-    error: Fault
-
-
 class Refusal(HTTPException):
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
@@ -44,24 +33,36 @@ class Refusal(HTTPException):
         super().__init__(status, message, headers)
         self.code, self.param = code, param
 
-    @property
-    def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status_code >= 500 else "invalid_request_error"
-        kind = KINDS.get(self.status_code, usual)
-        return {
-            "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
-        }
 
-    def response(self) -> AsciiJson:
-        return AsciiJson(self.body, self.status_code, self.headers)
+class ErrorShape(BaseModel, ABC):
+    """The body of an error in one protocol."""
+
+    @classmethod
+    @abstractmethod
+    def spell(cls, refusal: Refusal) -> dict[str, Any]: ...
+
+
+class Fault(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAiError(ErrorShape):
+    error: Fault
+
+    @classmethod
+    def spell(cls, refusal: Refusal) -> dict[str, Any]:
+        usual = "server_error" if refusal.status_code >= 500 else "invalid_request_error"
+        fault = {"message": refusal.detail, "type": KINDS.get(refusal.status_code, usual)}
+        return {"error": fault | {"param": refusal.param, "code": refusal.code}}
 
 
 def as_refusal(error: BaseException) -> Refusal:
     match error:
         case Refusal():
             return error
-        case RequestValidationError():
-            return _invalid(error)
         case HTTPException():
             refusal = Refusal(error.status_code, f"{error.detail}. /openapi.json lists the routes.")
             refusal.headers = error.headers
@@ -77,7 +78,7 @@ def as_refusal(error: BaseException) -> Refusal:
         case ClosedError():
             return stopping()
         case GemkilnError():
-            return Refusal(500, str(error))
+            return Refusal(500, str(error), error.code)
     # Its text could quote the prompt.
     return Refusal(500, f"gemkiln failed with a {type(error).__name__}. Please report this.")
 
@@ -88,17 +89,14 @@ def stopping() -> Refusal:
     )
 
 
-async def answer_error(_request: Request, error: Exception) -> AsciiJson:
-    return as_refusal(error).response()
-
-
-def _invalid(error: RequestValidationError) -> Refusal:
+def invalid_body(body: Any, error: ValidationError) -> Refusal:
     # Of a union's faults, the one that got furthest is about the member that was meant.
     fault = max(error.errors(), key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
-    param = _place(error.body, fault)
+    param = _place(body, fault)
     if fault["type"] == "extra_forbidden":
-        message = f"gemkiln has no parameter '{param}', and drops none in silence. Leave it out."
-        return Refusal(400, message, "unknown_parameter", param)
+        return Refusal(400, f"{param} is unknown. Leave it out.", "unknown_parameter", param)
+    if not param and fault["type"] == "string_unicode":
+        return Refusal(400, "The name of a field is not valid Unicode. Mend it.")
     if not param:
         return Refusal(400, "The body must be a JSON object. /openapi.json gives its fields.")
     if fault["type"] == "missing":
@@ -107,9 +105,9 @@ def _invalid(error: RequestValidationError) -> Refusal:
     return Refusal(400, f"{param} cannot be used. {advice:.300}.", "invalid_value", param)
 
 
-def _place(body: Any, fault: dict[str, Any]) -> str:
+def _place(body: Any, fault: Mapping[str, Any]) -> str:
     """Such as messages[0].role, without the names of unions' members that Pydantic puts in."""
-    steps, place = list(fault["loc"][1:]), ""
+    steps, place = list(fault["loc"]), ""
     absent = [steps.pop()] if steps and fault["type"] == "missing" else []
     for step in steps:
         if isinstance(body, list) and isinstance(step, int):

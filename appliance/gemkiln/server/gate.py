@@ -9,8 +9,12 @@ from gemkiln.server import limits
 from gemkiln.server.access import Access
 from gemkiln.server.errors import Refusal, stopping
 from gemkiln.server.metrics import Metrics
+from gemkiln.server.protocols.served import PATHS, error_response
 
-COUNTED_ROUTES = ("/v1/chat/completions", "/v1/read", "/v1/fill", "/v1/models")
+COUNTED_ROUTES = (*PATHS, "/v1/models")
+OWN_ROUTES = ("/v1", "/metrics", "/openapi.json", "/health")
+# Where a client with a wrong base URL, or one made for Ollama, calls. It gets the API's 404.
+STRAY_ROUTES = (*(path.removeprefix("/v1") for path in COUNTED_ROUTES), "/embeddings")
 UPLOAD_ROUTES = ("/page/files", "/gradio_api/upload")
 OWN_CLIENT = "gemkiln.own_client"
 
@@ -24,7 +28,7 @@ class Traffic:
 
 
 def is_api(path: str) -> bool:
-    return path.startswith("/v1/") or path in ("/v1", "/metrics", "/openapi.json", "/health")
+    return path.startswith(("/v1/", "/api/")) or path in (*PATHS, *OWN_ROUTES, *STRAY_ROUTES)
 
 
 def is_own_client(scope: Scope) -> bool:
@@ -47,7 +51,9 @@ class Gate:
         path = scope["path"]
 
         async def counting(message: Message) -> None:
-            if message["type"] == "http.response.start" and path.startswith("/v1/"):
+            if message["type"] == "http.response.start" and (
+                path.startswith("/v1/") or path in PATHS
+            ):
                 route = path if path in COUNTED_ROUTES else "other"
                 self._metrics.count_request(route, message["status"])
             await send(message)
@@ -55,7 +61,7 @@ class Gate:
         try:
             bounded = self._admit(scope, receive)
         except Refusal as refusal:
-            return await refusal.response()(scope, receive, counting)
+            return await error_response(refusal, scope)(scope, receive, counting)
         self._traffic.open += is_api(path)
         try:
             return await self._app(scope, bounded, counting)
@@ -68,7 +74,7 @@ class Gate:
         self._access.check_host(host)
         self._access.check_origin(headers.get("origin"), host)
         if is_api(path) and path != "/health":  # the page asks for the key as a password
-            self._access.check_key(authorization)
+            self._access.check_key(authorization, headers.get("x-api-key", ""))
         if self._traffic.draining and (scope["method"] == "POST" or path == "/health"):
             raise stopping()
         if self._access.is_own(authorization):

@@ -1,35 +1,50 @@
 """Ties a request's work to its connection."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from contextlib import aclosing
 from typing import TypeVar
 
+from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
 
-from gemkiln.api.stream import Stream
-from gemkiln.events import Event
 from gemkiln.server.errors import Refusal
+from gemkiln.server.protocols.protocol import Sent, Writer
 
 KEEP_ALIVE_SECONDS = 5.0
+# A stopping server closes the model, which ends each stream with an error that is worth sending.
+LAST_WORDS_SECONDS = 60.0
 # What servers record for a client that left before its answer.
 CLIENT_LEFT = 499
 
 Result = TypeVar("Result")
 
 
-async def relay(stream: Stream) -> AsyncGenerator[Event | None]:
-    """Each event, and None whenever a keep-alive is due. Closing it ends the work."""
-    async with stream:
-        while True:
-            coming = asyncio.ensure_future(anext(stream, None))
-            try:
-                while not (await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS))[0]:
-                    yield None
-            finally:
-                coming.cancel()
-            if (event := coming.result()) is None:
-                return
-            yield event
+def event_stream(
+    events: AsyncGenerator[Sent], writer: Writer, headers: Mapping[str, str]
+) -> EventSourceResponse:
+    """If the client leaves, `events` is closed."""
+
+    async def encoded() -> AsyncIterator[ServerSentEvent]:
+        async with aclosing(events):
+            async for sent in events:
+                yield _encoded(sent)
+
+    return EventSourceResponse(
+        encoded(),
+        headers=headers,
+        ping=KEEP_ALIVE_SECONDS,
+        ping_message_factory=lambda: _encoded(writer.keep_alive()),
+        shutdown_grace_period=LAST_WORDS_SECONDS,
+    )
+
+
+def _encoded(sent: Sent | None) -> ServerSentEvent:
+    if sent is None:
+        return ServerSentEvent(comment="keep-alive", sep="\n")
+    data = sent.data if isinstance(sent.data, str) else json.dumps(sent.data, separators=(",", ":"))
+    return ServerSentEvent(data, event=sent.name, sep="\n")
 
 
 async def while_connected(work: Awaitable[Result], request: Request) -> Result:

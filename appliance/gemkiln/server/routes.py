@@ -1,114 +1,59 @@
-"""The API's routes."""
+"""The API's routes: those of the protocols, and the server's own."""
 
-import json
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import aclosing
-from dataclasses import asdict
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
-import anyio
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
-from fastapi.routing import APIRoute
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from gemkiln.api.appliance import Appliance
 from gemkiln.api.holder import ModelHolder
-from gemkiln.api.stream import Stream
-from gemkiln.chat.request.messages import data_url
-from gemkiln.events import Reply
-from gemkiln.server import limits
-from gemkiln.server.errors import AsciiJson, ErrorBody, Refusal, as_refusal, stopping
+from gemkiln.server.errors import AsciiJson, OpenAiError, Refusal, stopping
+from gemkiln.server.exchange import Exchange
 from gemkiln.server.gate import is_own_client
+from gemkiln.server.intake import read_order
 from gemkiln.server.metrics import Metrics
-from gemkiln.server.protocols.bodies import ChatBody, FillBody, ReadBody
-from gemkiln.server.protocols.completion import Completion
-from gemkiln.server.relay import relay, while_connected
+from gemkiln.server.openapi import description_of
+from gemkiln.server.policy import Policy
+from gemkiln.server.protocols.protocol import Route
+from gemkiln.server.protocols.served import PATHS
 
-# For clients that are set up before the model is known.
-ANY_MODEL = "gemkiln"
-EVENT_STREAM = "text/event-stream"
-
-
-class JsonRequest(Request):
-    async def json(self) -> Any:
-        return limits.parse_body(await self.body())
-
-
-class JsonRoute(APIRoute):
-    """Reads a body as JSON within our limits, whatever type it claims, as `curl -d` needs."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def as_json(request: Request) -> Response:
-            headers = [pair for pair in request.scope["headers"] if pair[0] != b"content-type"]
-            request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
-            return await handle(JsonRequest(request.scope, request.receive))
-
-        return as_json
+# For `gemkiln chat` and the other commands, which must answer as they would without a server.
+AS_IF_LOCAL = Policy(strict=True)
 
 
 class Api:
-    def __init__(self, holder: ModelHolder, metrics: Metrics) -> None:
+    def __init__(self, holder: ModelHolder, metrics: Metrics, policy: Policy) -> None:
         self._holder = holder
         self._metrics = metrics
-        self._created = int(time.time())
+        self._policy = policy
+        self._started = datetime.now(UTC).replace(microsecond=0)
 
-    def router(self) -> APIRouter:
-        errors: dict[int | str, Any] = {kind: {"model": ErrorBody} for kind in ("4XX", "5XX")}
-        router = APIRouter(route_class=JsonRoute, responses=errors)
-        router.post("/v1/chat/completions", responses={200: {"content": {EVENT_STREAM: {}}}})(
-            self.chat
-        )
-        router.post("/v1/read")(self.read)
-        router.post("/v1/fill")(self.fill)
+    def router(self, routes: list[Route]) -> APIRouter:
+        errors: dict[int | str, Any] = {kind: {"model": OpenAiError} for kind in ("4XX", "5XX")}
+        router = APIRouter(responses=errors)
+        for route in routes:
+            router.post(route.path, **description_of(route))(self._endpoint(route))
         router.get("/v1/models")(self.models)
-        router.get("/v1/models/{name}")(self.model)
+        router.get("/v1/models/{name:path}")(self.model)
         router.get("/health")(self.health)
         router.get("/metrics", response_class=PlainTextResponse)(self.metrics)
         return router
 
-    async def chat(self, body: ChatBody, request: Request) -> Response:
-        """OpenAI's chat completions. gemkiln's own options are extra fields."""
-        appliance = self._named(body.model)
-        await _check_limits(body, request)
-        messages, options = [message.model_dump() for message in body.messages], body.options()
-        completion = Completion(appliance, body)
-        if not body.stream:
-            reply = await self._result(appliance.achat(messages, **options), request)
-            return AsciiJson(completion.whole(reply))
-        stream = await appliance.astream(messages, **options)
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(self._events(stream, completion), 200, headers, EVENT_STREAM)
-
-    async def read(self, body: ReadBody, request: Request) -> Response:
-        """Answers multiple-choice questions about a text or pictures, in one step."""
-        appliance = self._named(body.model)
-        await _check_limits(body, request)
-        work = appliance.aread(body.text, body.questions, _decoded(body.images), **body.options())
-        reading = await self._result(work, request)
-        answers = [asdict(answer) for answer in reading.answers]
-        return AsciiJson({"answers": answers, "stats": reading.stats.as_json()})
-
-    async def fill(self, body: FillBody, request: Request) -> Response:
-        """Completes a text whose gaps are marked as [___]."""
-        appliance = self._named(body.model)
-        await _check_limits(body, request)
-        prompt, pictures = body.model_dump()["prompt"], _decoded(body.images)
-        work = appliance.afill(body.text, prompt, pictures, **body.options())
-        filling = await self._result(work, request)
-        return AsciiJson(
-            {"text": filling.text, "gaps": filling.gaps, "stats": filling.stats.as_json()}
-        )
-
     async def models(self) -> Response:
-        """The one model that is loaded."""
-        return AsciiJson({"object": "list", "data": [self._description(self._holder.appliance)]})
+        """The one model that is loaded, under its name and each alias."""
+        appliance = self._holder.appliance
+        names = dict.fromkeys([appliance.name, *self._policy.aliases])
+        listed = [self._description(name, appliance) for name in names]
+        return AsciiJson({"object": "list", "data": listed, "has_more": False})
 
     async def model(self, name: str) -> Response:
-        return AsciiJson(self._description(self._named(name)))
+        appliance = self._holder.appliance
+        self._policy.check_model(name, appliance)
+        listed = name if name in self._policy.aliases else appliance.name
+        return AsciiJson(self._description(listed, appliance))
 
     async def health(self) -> Response:
         """200 while requests are taken, and 503 once they are not."""
@@ -119,58 +64,38 @@ class Api:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def _description(self, appliance: Appliance) -> dict[str, Any]:
+    def _endpoint(self, route: Route) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            order = await read_order(request, route)
+            policy = AS_IF_LOCAL if is_own_client(request.scope) else self._policy
+            exchange = Exchange(order, self._holder.appliance, policy, self._metrics)
+            return await exchange.respond(request)
+
+        return answer
+
+    def _description(self, name: str, appliance: Appliance) -> dict[str, Any]:
+        """With the fields that OpenAI's, vLLM's and Anthropic's clients look for."""
         return {
-            "id": appliance.name,
+            "id": name,
             "object": "model",
-            "created": self._created,
+            "created": int(self._started.timestamp()),
             "owned_by": "gemkiln",
             "context": appliance.context,
             "modes": appliance.modes,
             "has_drafter": appliance.has_drafter,
+            "max_model_len": appliance.context,
+            "type": "model",
+            "display_name": name,
+            "created_at": self._started.isoformat(),
+            "max_input_tokens": appliance.context,
         }
 
-    def _named(self, name: str | None) -> Appliance:
-        appliance = self._holder.appliance
-        if name not in (None, "", ANY_MODEL, appliance.name):
-            message = f"This server has no model {name!r:.80}. Use {appliance.name!r}."
-            raise Refusal(404, message, "model_not_found", "model")
-        return appliance
 
-    async def _result(self, work: Awaitable[Any], request: Request) -> Any:
-        result = await while_connected(work, request)
-        self._metrics.count_work(result.stats)
-        return result
-
-    async def _events(self, stream: Stream, completion: Completion) -> AsyncIterator[str]:
-        try:
-            yield _data(completion.opening())
-            async with aclosing(relay(stream)) as events:
-                async for event in events:
-                    if isinstance(event, Reply):
-                        self._metrics.count_work(event.stats)
-                    if event is None:
-                        yield ": keep-alive\n\n"
-                    elif chunks := "".join(map(_data, completion.chunks(event))):
-                        yield chunks
-        except Exception as error:  # the status has been sent
-            yield _data(as_refusal(error).body)
-        finally:
-            stream.close()
-        yield "data: [DONE]\n\n"
-
-
-async def _check_limits(body: ChatBody | ReadBody | FillBody, request: Request) -> None:
-    def check() -> None:
-        limits.check_contents(body.model_dump(exclude_none=True), body.pictures)
-
-    if not is_own_client(request.scope):
-        await anyio.to_thread.run_sync(check)
-
-
-def _decoded(urls: list[str]) -> list[bytes]:
-    return [data_url(url, f"Picture {number}") for number, url in enumerate(urls, 1)]
-
-
-def _data(content: object) -> str:
-    return f"data: {json.dumps(content, separators=(',', ':'))}\n\n"
+def no_such_route(method: str, path: str) -> Refusal:
+    served = f"POST {', '.join(PATHS)}, and GET /v1/models, /health, /metrics, /openapi.json"
+    message = f"gemkiln does not serve {method} {path:.100}. It serves {served}."
+    if path.startswith("/v1/v1/"):
+        message += " Take /v1 off the base URL: this client adds it."
+    elif f"/v1{path}" in (*PATHS, "/v1/models"):
+        message += " End the base URL with /v1."
+    return Refusal(404, message, "unknown_url")

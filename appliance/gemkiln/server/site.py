@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from fastapi import FastAPI
-from fastapi.exceptions import RequestValidationError
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,10 +11,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gemkiln.api.holder import ModelHolder
 from gemkiln.errors import GemkilnError
 from gemkiln.server.access import Access
-from gemkiln.server.errors import answer_error
+from gemkiln.server.errors import Refusal, as_refusal
 from gemkiln.server.gate import Gate, Traffic, is_api
 from gemkiln.server.metrics import Metrics
-from gemkiln.server.routes import Api
+from gemkiln.server.openapi import add_bodies
+from gemkiln.server.policy import IGNORED_HEADER, Policy
+from gemkiln.server.protocols import served
+from gemkiln.server.routes import Api, no_such_route
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,16 @@ class Site:
     traffic: Traffic
 
 
-def build_site(holder: ModelHolder, access: Access, page: ASGIApp | None = None) -> Site:
-    metrics, traffic = Metrics(holder), Traffic()
+def build_site(
+    holder: ModelHolder, access: Access, page: ASGIApp | None = None, policy: Policy | None = None
+) -> Site:
+    metrics, traffic, routes = Metrics(holder), Traffic(), served.routes()
     # The viewers of the OpenAPI document would load their scripts from elsewhere.
     api = FastAPI(title="gemkiln", version=version("gemkiln"), docs_url=None, redoc_url=None)
-    api.include_router(Api(holder, metrics).router())
-    for kind in (GemkilnError, HTTPException, RequestValidationError, Exception):
-        api.add_exception_handler(kind, answer_error)
+    api.include_router(Api(holder, metrics, policy or Policy()).router(routes))
+    add_bodies(api, routes)
+    for kind in (GemkilnError, HTTPException, Exception):
+        api.add_exception_handler(kind, _answer_error)
 
     async def either(scope: Scope, receive: Receive, send: Send) -> None:
         """Apart, so that a mistyped route of the API gets its error and not the page."""
@@ -40,6 +45,17 @@ def build_site(holder: ModelHolder, access: Access, page: ASGIApp | None = None)
     app: ASGIApp = Gate(either, access, traffic, metrics)
     if access.origins:
         app = CORSMiddleware(
-            app, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
+            app,
+            access.origins,
+            ["GET", "POST"],
+            ["*"],
+            expose_headers=["Retry-After", IGNORED_HEADER],
         )
     return Site(holder, app, traffic)
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    refusal = as_refusal(error)
+    if refusal.status_code == 404 and not isinstance(error, Refusal):
+        refusal = no_such_route(request.method, request.scope["path"])
+    return served.error_response(refusal, request.scope)

@@ -1,1 +1,4 @@
-"""A translator for each wire protocol, over the public Python API."""
+"""A translator for each wire protocol, over the public Python API.
+
+`protocol.py` says what a translator is made of, and `served.py` lists their routes.
+"""
