@@ -17,6 +17,7 @@ def private_home(tmp_path_factory, pytestconfig):
             "GEMKILN_SHORTCUTS",
             "GEMKILN_CUDA_BODIES",
             "GEMKILN_CUDA_GRAPHS",
+            "GEMKILN_CUDA_TUNE",
         ):
             patch.delenv(name, raising=False)
         if not pytestconfig.option.markexpr.startswith("gpu"):  # the others expect the CPU

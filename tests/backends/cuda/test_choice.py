@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import pytest
 
 from gemkiln import Appliance, BundleError, GemkilnError
 from gemkiln.backends import choice
-from gemkiln.backends.cuda import checks, gpu, selftest
+from gemkiln.backends.cuda import checks, engine, gpu, selftest
 from gemkiln.backends.cuda.selftest import self_test
 from gemkiln.backends.machine import Memory, measure_memory
 from gemkiln.bundle import manifest
@@ -87,14 +88,12 @@ def test_pull_takes_this_machines_target_and_keeps_targets_apart(
         ).stats.drafts.drafted
 
 
-def test_a_reader_of_format_2_opens_new_cpu_bundles_and_refuses_cuda_ones(
-    bundles, bundle, monkeypatch
-):
-    for_cpu = bundles()
-    monkeypatch.setattr(manifest, "FORMAT_VERSION", 2)
-    assert manifest.read_manifest(for_cpu).format_version == 2
-    with pytest.raises(BundleError, match=r"format version 3.*Upgrade"):
-        manifest.read_manifest(bundle)
+def test_an_older_reader_refuses_new_bundles_for_either_target(bundles, bundle, monkeypatch):
+    folders = bundles(), bundle
+    monkeypatch.setattr(manifest, "FORMAT_VERSION", 3)
+    for folder in folders:
+        with pytest.raises(BundleError, match=r"format version 4.*Upgrade"):
+            manifest.read_manifest(folder)
 
 
 def test_a_missing_library_is_named(null_libraries, bundle, tmp_path):
@@ -242,3 +241,34 @@ for name in sys.argv[1:]:
     assert self_test(emulated_gpu.GPU, list(faults)) == faults
     self_test(replace(emulated_gpu.GPU, driver=13_010), ["b"])
     assert (tmp_path / "ran").read_text().split() == ["crash", "wrong", "b"]
+
+
+@pytest.mark.parametrize(
+    "processor, capability, refusal",
+    [
+        ("x86_64", 80, None),
+        ("aarch64", 121, None),
+        ("x86_64", 75, "has no bf16 arithmetic. Use a GPU of sm_80, sm_86"),
+        ("x86_64", 100, r"wheel for x86_64 has no code for the Card \(sm_100\). Use a GPU of"),
+        ("aarch64", 80, "wheel for aarch64 has no code for .* sm_121"),
+    ],
+)
+def test_a_gpu_that_onnx_runtime_has_no_code_for_is_refused(
+    processor, capability, refusal, monkeypatch
+):
+    monkeypatch.setattr(gpu, "machine", lambda: processor)
+    with pytest.raises(gpu.NoGpuError, match=refusal) if refusal else nullcontext():
+        gpu.check_supported(gpu.Gpu("Card", capability, 13_000, integrated=False))
+
+
+def test_a_mapped_table_goes_up_in_pieces_through_ordinary_memory(emulated, monkeypatch, tmp_path):
+    table = np.memmap(tmp_path / "table", np.float32, "w+", shape=(100, 25))
+    table[:] = np.arange(table.size).reshape(table.shape)
+    copies, copy = [], emulated.cudaMemcpyAsync
+    monkeypatch.setattr(engine, "UPLOAD_BYTES", 3000)
+    monkeypatch.setattr(emulated, "cudaMemcpyAsync", lambda *a: (copies.append(a), copy(*a)))
+    with closing(engine.CudaEngine([])) as device:
+        kept = device.kept(table)
+        assert [size for _, _, size, *_ in copies] == [3000, 3000, 3000, 1000]
+        assert not any(0 <= source - table.ctypes.data < table.nbytes for _, source, *_ in copies)
+        assert np.array_equal(kept, table)

@@ -10,7 +10,7 @@ from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
 from tests.support import null_cuda
 from tests.support.null_cuda.dry_run import dry_run
 from tests.support.null_cuda.hollow import hollow_bundle, with_layers
-from tests.support.tools import lacking, run
+from tests.support.tools import ROOT, lacking, run
 
 KILOBYTE = 1000
 # One layer of each kind at the published widths, so that a stray copy of states or logits is large.
@@ -65,6 +65,25 @@ def test_every_node_is_on_cuda_and_a_step_copies_little(null_libraries, real_wid
     # The cache is updated in place: on the device, a canvas moves little but its soft embedding.
     states = 2 * 256 * FULL_SIZE.text.width
     assert all(b["on_device"] < 2 * states * len(b["kinds"]) for b in steps(report, "CanvasPass"))
+
+
+def test_a_start_times_no_expert_tactic_unless_it_is_asked_to(null_libraries, bundles):
+    script = f"""
+from unittest import mock
+from gemkiln import Appliance
+from gemkiln.backends.cuda import selftest
+from tests.support import null_cuda
+
+with mock.patch.object(selftest, "self_test", lambda _, names: dict.fromkeys(names)):
+    Appliance({str(bundles("plain", "q8", "centroids", "cuda"))!r}, "cuda", context=4096)
+print(null_cuda.counts().timings)
+"""
+    plain, tuned = (
+        int(run(sys.executable, "-c", script, env=environment, cwd=ROOT).stdout)
+        for tune in "01"
+        for environment in [null_cuda.environment(null_libraries) | {"GEMKILN_CUDA_TUNE": tune}]
+    )
+    assert plain == 0 < tuned
 
 
 def test_kernels_that_fail_are_replaced_by_bodies_on_the_gpu(null_libraries, real_width):

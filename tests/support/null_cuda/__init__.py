@@ -7,10 +7,12 @@ import ctypes
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 HERE = Path(__file__).parent
 HEADERS = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
@@ -36,7 +38,10 @@ class Counts:
     to_device: int
     to_host: int
     on_device: int
+    largest_upload: int
     launches: int
+    waits: int
+    timings: int
     captures: int
     replays: int
     capture_faults: int
@@ -45,11 +50,28 @@ class Counts:
         return Counts(*(a - b for a, b in zip(astuple(self), astuple(earlier), strict=True)))
 
 
+class Event(NamedTuple):
+    """A launch with its kernel's name; an upload, download, copy or fill with its bytes; a wait."""
+
+    kind: str
+    detail: str
+
+
 def counts() -> Counts:
     """Of this process, which must have the `environment`."""
     figures = (ctypes.c_int64 * len(fields(Counts)))()
     ctypes.CDLL(RUNTIME).null_cuda_counts(figures)
     return Counts(*figures)
+
+
+@contextmanager
+def traced() -> Iterator[list[Event]]:
+    """The list is filled when the block ends."""
+    switch = ctypes.CDLL(RUNTIME).null_cuda_trace
+    switch.restype = ctypes.c_char_p
+    switch(True)
+    yield (events := [])
+    events += [Event(*line.split(" ", 1)) for line in switch(False).decode().splitlines()]
 
 
 def own_kernels_launched() -> list[str]:
@@ -80,16 +102,19 @@ def build(folder: Path, driver: Sequence[str | Path] = ()) -> Path:
     return folder
 
 
+def _default(function: str) -> str:
+    """For one that the sources lack. It succeeds, and a handle that it is to make is not null."""
+    work = ""
+    if re.fullmatch(r"cublas(Lt)?Create.*", function):
+        work = "*out = 1;"
+    elif re.fullmatch(r"cublas(\w?[Gg]e(mm|mv|am)\w*|LtMatmul)", function):
+        work = f'null_cuda_launch("{function}");'
+    return f"__attribute__((weak)) int {function}(long* out) {{ {work} return 0; }}\n"
+
+
 def _link(library: Path, functions: Sequence[str], sources: Sequence[str | Path]) -> None:
-    """Each function that the sources lack succeeds, and a handle that it is to make is not null."""
     defaults, versions = library.with_suffix(".c"), library.with_suffix(".versions")
-    defaults.write_text(
-        "".join(
-            f"__attribute__((weak)) int {name}(long* out) "
-            f"{{ {'*out = 1;' * bool(re.fullmatch(r'cublas(Lt)?Create.*', name))} return 0; }}\n"
-            for name in functions
-        )
-    )
+    defaults.write_text("int null_cuda_launch(const char*);\n" + "".join(map(_default, functions)))
     versions.write_text(f"{library.name} {{ global: *; }};")
     compiled = library.with_suffix(".o")
     subprocess.run(["gcc", "-fPIC", "-c", defaults, "-o", compiled], check=True)

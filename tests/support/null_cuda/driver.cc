@@ -16,6 +16,8 @@ int give(void** out, const void* value) {
 
 extern "C" {
 
+int null_cuda_launch(const char* name);
+
 const char* null_cuda_kernels() { return launched.c_str(); }
 
 int cuCtxGetCurrent(void** context) { return give(context, &launched); }
@@ -32,6 +34,6 @@ int cuDeviceGetAttribute(int* processors, int, int) {
 int cuLaunchKernel(const char* function) {
   const std::string entry = std::string(function) + " ";
   if (launched.find(entry) == std::string::npos) launched += entry;
-  return 0;
+  return null_cuda_launch(function);
 }
 }

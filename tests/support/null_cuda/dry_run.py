@@ -1,6 +1,7 @@
 """Serves requests of every kind over the null runtime, and reports what that took."""
 
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -14,7 +15,7 @@ from PIL import Image
 
 from gemkiln import Appliance, Reply
 from gemkiln.backends import sessions
-from gemkiln.backends.cuda import selftest
+from gemkiln.backends.cuda import gpu, selftest
 from gemkiln.backends.cuda.engine import CudaEngine
 from gemkiln.bundle.folder import Bundle
 from gemkiln.runner.runner import Runner
@@ -95,7 +96,9 @@ def _report(bundle: str, failing: Sequence[str], settings: Mapping[str, Any]) ->
     def verdicts(_: object, names: Sequence[str]) -> selftest.Faults:
         return {name: "it was told to" if name in failing else None for name in names}
 
+    is_spark = os.environ["NULL_CUDA_SM"] == "121"
     with (
+        mock.patch.object(gpu, "machine", lambda: "aarch64" if is_spark else "x86_64"),
         mock.patch.object(sessions, "session_options", recording_options),
         mock.patch.object(CudaEngine, "_session", recorded_session),
         mock.patch.object(selftest, "self_test", verdicts),

@@ -12,6 +12,8 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <string>
+#include <utility>
 
 namespace {
 
@@ -23,14 +25,21 @@ constexpr bool kKeepData = false;
 
 // In the order of `Counts` in __init__.py.
 struct Counts {
-  int64_t held, peak, to_device, to_host, on_device, launches, captures, replays, capture_faults;
+  int64_t held, peak, to_device, to_host, on_device, largest_upload, launches, waits, timings,
+      captures, replays, capture_faults;
 };
 
 struct Books {
   std::mutex mutex;
   Counts counts{};
   std::map<void*, size_t> blocks;
-  bool capturing = false;
+  std::map<const void*, const char*> kernel_names;
+  bool capturing = false, tracing = false;
+  std::string trace;  // a line for each launch, copy and wait
+
+  void note(const char* kind, const std::string& detail) {
+    if (tracing) trace += kind + (" " + detail) + "\n";
+  }
 };
 
 // The provider calls in from its static constructors and destructors, so this is never destroyed.
@@ -90,7 +99,7 @@ struct Configuration {
 thread_local Configuration pushed;
 
 // Most callers never look at a launch's status, so one that a device would refuse ends the process.
-cudaError_t launched(dim3 grid, dim3 block, size_t shared) {
+cudaError_t launched(const void* kernel, dim3 grid, dim3 block, size_t shared) {
   const size_t threads = size_t(block.x) * block.y * block.z;
   const bool is_empty = !(grid.x && grid.y && grid.z && threads);
   if (is_empty || grid.y > 65535 || grid.z > 65535 || threads > 1024 ||
@@ -99,7 +108,9 @@ cudaError_t launched(dim3 grid, dim3 block, size_t shared) {
                  grid.x, grid.y, grid.z, threads, shared);
     std::abort();
   }
-  ++Locked()->counts.launches;
+  Locked books;
+  ++books->counts.launches;
+  books->note("launch", books->kernel_names.at(kernel));
   return cudaSuccess;
 }
 
@@ -110,11 +121,26 @@ cudaError_t not_for_capture() {
   return cudaSuccess;
 }
 
+cudaError_t waited() {
+  not_for_capture();
+  Locked books;
+  ++books->counts.waits;
+  books->note("wait", "");
+  return cudaSuccess;
+}
+
 cudaError_t copy(void* target, const void* source, size_t size, cudaMemcpyKind kind) {
   if (kind != cudaMemcpyDeviceToDevice) not_for_capture();
   Locked books;
   Counts& counts = books->counts;
-  if (kind == cudaMemcpyHostToDevice) counts.to_device += size;
+  books->note(kind == cudaMemcpyHostToDevice   ? "upload"
+              : kind == cudaMemcpyDeviceToHost ? "download"
+                                               : "copy",
+              std::to_string(size));
+  if (kind == cudaMemcpyHostToDevice) {
+    counts.to_device += size;
+    counts.largest_upload = std::max<int64_t>(counts.largest_upload, size);
+  }
   if (kind == cudaMemcpyDeviceToHost) counts.to_host += size;
   if (kind == cudaMemcpyDeviceToDevice) counts.on_device += size;
   if (kKeepData || kind == cudaMemcpyHostToHost) {
@@ -130,6 +156,23 @@ cudaError_t copy(void* target, const void* source, size_t size, cudaMemcpyKind k
 extern "C" {
 
 void null_cuda_counts(Counts* out) { *out = Locked()->counts; }
+
+// Starts or stops a trace, and gives what was traced since the last call.
+const char* null_cuda_trace(bool tracing) {
+  static std::string given;
+  Locked books;
+  books->tracing = tracing;
+  given = std::exchange(books->trace, "");
+  return given.c_str();
+}
+
+// For the stand-ins of the driver and cuBLAS.
+int null_cuda_launch(const char* name) {
+  Locked books;
+  ++books->counts.launches;
+  books->note("launch", name);
+  return 0;
+}
 
 cudaError_t cudaGetDeviceCount(int* count) { return give(count, 1); }
 cudaError_t cudaGetDevice(int* device) { return give(device, 0); }
@@ -199,13 +242,15 @@ cudaError_t cudaFreeHost(void* block) {
 }
 
 cudaError_t cudaMemcpy(void* target, const void* source, size_t size, cudaMemcpyKind kind) {
-  return copy(target, source, size, kind);
+  copy(target, source, size, kind);
+  return waited();
 }
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind kind,
                             cudaStream_t) {
   return copy(target, source, size, kind);
 }
 cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t) {
+  Locked()->note("fill", std::to_string(size));
   if (kKeepData) std::memset(target, value, size);
   return cudaSuccess;
 }
@@ -214,10 +259,13 @@ cudaError_t cudaStreamCreate(cudaStream_t* stream) { return new_handle(stream); 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return new_handle(stream); }
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return new_handle(event); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_handle(event); }
-cudaError_t cudaEventElapsedTime(float* time, cudaEvent_t, cudaEvent_t) { return give(time, 1); }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return not_for_capture(); }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return not_for_capture(); }
-cudaError_t cudaDeviceSynchronize() { return not_for_capture(); }
+cudaError_t cudaEventElapsedTime(float* time, cudaEvent_t, cudaEvent_t) {
+  ++Locked()->counts.timings;
+  return give(time, 1);
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return waited(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return waited(); }
+cudaError_t cudaDeviceSynchronize() { return waited(); }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode) {
   return give(&Locked()->capturing, true);
@@ -241,6 +289,9 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t) {
 
 // What nvcc's generated code calls, and what libraries ask before they launch.
 void* __cudaRegisterFatBinary(void* image) { return image; }
+void __cudaRegisterFunction(void**, const char* stub, char*, const char* name) {
+  Locked()->kernel_names[stub] = name;
+}
 cudaError_t __cudaGetKernel(const void** kernel, const void* stub) { return give(kernel, stub); }
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
   return give(&pushed, Configuration{grid, block, shared, stream});
@@ -249,15 +300,15 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, 
   *grid = pushed.grid, *block = pushed.block, *shared = pushed.shared;
   return give(on, pushed.stream);
 }
-cudaError_t __cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t shared) {
-  return launched(grid, block, shared);
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t shared) {
+  return launched(kernel, grid, block, shared);
 }
-cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t shared,
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t shared,
                              cudaStream_t) {
-  return launched(grid, block, shared);
+  return launched(kernel, grid, block, shared);
 }
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* how, const void*, void**) {
-  return launched(how->gridDim, how->blockDim, how->dynamicSmemBytes);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* how, const void* kernel, void**) {
+  return launched(kernel, how->gridDim, how->blockDim, how->dynamicSmemBytes);
 }
 // By this refusal, the experts learn which of their tactics a device cannot run.
 cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute attribute, int value) {

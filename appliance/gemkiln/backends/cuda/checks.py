@@ -31,6 +31,8 @@ BF16_TOLERANCE, ENTROPY_TOLERANCE = 0.02, 1e-3
 # Heads, key heads and size: the sliding layers', the global ones' and the vision tower's.
 HEADS = ((4, 2, 256), (8, 1, 512), (2, 2, 72))
 VOCABULARY, SOFT_CAP, EXPERTS = 20_011, 30.0, 128
+# ONNX Runtime has expert kernels for one row, for a round of drafts, for a canvas and for more.
+EXPERT_ROWS = (1, 7, 70, 300)
 
 Arrays = Mapping[str, NDArray[Any]]
 # A name, what the GPU gave, what is due, and the tolerance.
@@ -181,14 +183,14 @@ def _expert_stack(
 def _experts(
     precision: Precision, gpu: Engine, _: Engine, random: np.random.Generator
 ) -> Comparisons:
-    """As wide and as many as it takes to get the real model's kernels. One row has its own."""
+    """As wide and as many as it takes to get the real model's kernels."""
     count, distinct, chosen, width, inner = EXPERTS, 11, 8, 512, 576
     first, gate_up = _expert_stack(precision, random, distinct, 2 * inner, width)
     second, down = _expert_stack(precision, random, distinct, width, inner)
     copies = np.arange(count) % distinct
     constants = {f"weights_{n}": array[copies] for n, array in enumerate([*first, *second])}
     operator = "MoE" if precision == "full" else "QMoE"
-    for rows in (1, 70):
+    for rows in EXPERT_ROWS:
         x = _normal(random, rows, width)
         logits = random.permuted(np.tile(np.arange(count) / -4, (rows, 1)), axis=1)
         shares = np.where(logits > -chosen / 4, np.exp(logits), 0)
@@ -196,7 +198,8 @@ def _experts(
         gate, up = both[..., ::2], both[..., 1::2]
         opened = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
         each = opened * up @ down.transpose(0, 2, 1)
-        due = np.einsum("re,erw->rw", shares / shares.sum(1, keepdims=True), each[copies])
+        shares = shares / shares.sum(1, keepdims=True) @ np.eye(distinct)[copies]
+        due = np.einsum("re,erw->rw", shares, each)
         inputs = {"x": x, "logits": logits.astype(BF16)}
         attributes = contract.expert_attributes(chosen, precision)
         found = _run(gpu, operator, inputs, {"y": x}, constants, **attributes)

@@ -15,6 +15,7 @@ from gemkiln.backends import library, sessions
 from gemkiln.backends.cuda.arrays import DeviceArray, DeviceMemory
 from gemkiln.backends.cuda.gpu import PROVIDER
 from gemkiln.backends.cuda.replay import ReplayedGraph, uncaptured
+from gemkiln.backends.cuda.switches import choose_expert_tactics
 from gemkiln.backends.engine import Engine, Graph
 from gemkiln.backends.runtime_graphs import small_graph
 from gemkiln.backends.sessions import Session
@@ -24,6 +25,7 @@ from gemkiln.errors import GemkilnError
 
 ERRORS_ONLY = 3
 RELEASE_SECONDS = 0.5
+UPLOAD_BYTES = 64 << 20
 
 # For each graph's file, the sizes of its dimensions in each warm-up run.
 WarmUps = Mapping[str, Sequence[Mapping[str, int]]]
@@ -46,6 +48,7 @@ class CudaEngine(Engine):
         warm_ups: WarmUps | None = None,
     ) -> None:
         super().__init__()
+        choose_expert_tactics()
         uncaptured(self.run_options)
         self._kernels, self._replayed = kernels, replayed
         self._warm_ups = warm_ups or {}
@@ -75,7 +78,7 @@ class CudaEngine(Engine):
         return opened
 
     def warm_up(self) -> None:
-        """Workspaces are then taken, kernels loaded and the experts' tactics chosen."""
+        """Takes the workspaces and loads the kernels, so that the first request does not."""
         try:
             while self._cold:
                 graph, sizes = self._cold.pop(0)
@@ -99,8 +102,13 @@ class CudaEngine(Engine):
         return self._memory.zeros(shape, DTYPES[element], lasting=True)
 
     def kept(self, array: NDArray[Any]) -> DeviceArray:
+        """It goes up in pieces, each through ordinary memory. One large copy straight from a
+        mapped file is reported to crawl or hang on a DGX Spark.
+        """
         copy = self._memory.empty(array.shape, array.dtype, lasting=True)
-        copy[:] = array
+        step = max(1, UPLOAD_BYTES // max(1, array[:1].nbytes))
+        for first in range(0, len(array), step):
+            copy[first : first + step] = array[first : first + step].copy()
         return copy
 
     def placed(self, tensor: Tensor, port: Port) -> DeviceArray:

@@ -6,6 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache
+from platform import machine
 from typing import Any
 
 from gemkiln.backends.machine import Memory
@@ -17,6 +18,12 @@ DRIVER, RUNTIME = "libcuda.so.1", "libcudart.so.13"
 # All else that ONNX Runtime's provider links. If one is missing it takes to the CPU.
 LIBRARIES = (RUNTIME, "libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
 LEAST_DRIVER, LEAST_CAPABILITY = 13_000, 80
+# The GPUs with bf16 that ONNX Runtime's wheel for each processor has code for. It has no PTX, so
+# the driver cannot compile it for another.
+RUNTIME_CAPABILITIES = {
+    "x86_64": (80, 86, 89, 90, 120),
+    "aarch64": (87, 89, 90, 100, 103, 110, 120, 121),
+}
 # From cudaDeviceAttr and cudaError.
 INTEGRATED, COMPUTE_MODE, MAJOR, MINOR = 18, 20, 75, 76
 OUT_OF_MEMORY = 2
@@ -79,11 +86,19 @@ def find_gpu() -> Gpu:
     gpu = Gpu(
         name, 10 * major + minor, driver.value, bool(integrated), bool(_attribute(COMPUTE_MODE))
     )
-    if gpu.capability < LEAST_CAPABILITY:
-        raise NoGpuError(
-            f"the {gpu.describe()} has no bf16 arithmetic", "Use an A100 or a later GPU"
-        )
+    check_supported(gpu)
     return gpu
+
+
+def check_supported(gpu: Gpu) -> None:
+    served = RUNTIME_CAPABILITIES.get(machine(), ())
+    remedy = f"Use a GPU of {', '.join(f'sm_{capability}' for capability in served)}"
+    if gpu.capability < LEAST_CAPABILITY:
+        raise NoGpuError(f"the {gpu.describe()} has no bf16 arithmetic", remedy)
+    if served and gpu.capability not in served:
+        raise NoGpuError(
+            f"ONNX Runtime's wheel for {machine()} has no code for the {gpu.describe()}", remedy
+        )
 
 
 def call(function: str, *arguments: Any) -> None:

@@ -1,10 +1,10 @@
 """Which of our CUDA kernels run on this GPU. The others run as their standard-ONNX bodies."""
 
 import logging
-import os
 
 from gemkiln.backends.cuda import selftest
 from gemkiln.backends.cuda.gpu import Gpu
+from gemkiln.backends.cuda.switches import switch
 from gemkiln.bundle.manifest import Precision
 from gemkiln.errors import GemkilnError
 
@@ -13,7 +13,7 @@ OPERATORS = ("MaskedAttention", "SharedAttention", "Sample", "Draw")
 
 def sound_kernels(gpu: Gpu, precision: Precision | None) -> tuple[str, ...]:
     """Those that pass the self-test. `precision` is that of the model's experts, if it has any."""
-    built = () if _switch("GEMKILN_CUDA_BODIES") else selftest.built_kernels()
+    built = () if switch("GEMKILN_CUDA_BODIES") else selftest.built_kernels()
     experts = [selftest.experts_check(precision)] if precision else []
     faults = selftest.self_test(gpu, [*experts, *built])
     for name in filter(faults.get, built):
@@ -36,16 +36,10 @@ def sound_kernels(gpu: Gpu, precision: Precision | None) -> tuple[str, ...]:
 
 
 def uses_cuda_graphs(kernels: tuple[str, ...]) -> bool:
-    wanted = _switch("GEMKILN_CUDA_GRAPHS")
+    wanted = switch("GEMKILN_CUDA_GRAPHS")
     if wanted and kernels != OPERATORS:
         _warn("CUDA graphs are off, because they cannot hold an operator's standard-ONNX body.")
     return wanted and kernels == OPERATORS
-
-
-def _switch(name: str) -> bool:
-    if (value := os.environ.get(name) or "0") not in ("0", "1"):
-        raise GemkilnError(f"{name}={value} cannot be used. Set it to 1 or 0, or unset it.")
-    return value == "1"
 
 
 def _warn(message: str) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from gemkiln.backends import library, sessions
 from gemkiln.backends.cuda.gpu import Gpu
+from gemkiln.backends.cuda.switches import tunes_experts
 from gemkiln.bundle.manifest import Precision
 from gemkiln.paths import home
 
@@ -78,8 +79,8 @@ def _run_checks(names: Sequence[str]) -> Faults:
 
 
 def _record(gpu: Gpu) -> Path:
-    """A pass holds for this GPU, driver, ONNX Runtime, build of our kernels and set of checks."""
-    digest = hashlib.sha256(f"{gpu} {sessions.RUNTIME_VERSION}".encode())
+    """A pass holds for this GPU, driver, ONNX Runtime, expert tactic, kernel build and checks."""
+    digest = hashlib.sha256(f"{gpu} {sessions.RUNTIME_VERSION} {tunes_experts()}".encode())
     for path in (Path(library.library_path()), CHECKS_FILE):
         digest.update(path.read_bytes())
     return home() / "self-test" / digest.hexdigest()[:16]
