@@ -22,6 +22,7 @@ endif()
 
 add_library(kernels OBJECT
   cpu/attention.cc cpu/draw.cc cpu/experts.cc cpu/heads.cc cpu/linear.cc cpu/logits.cc
+  cpu/low_rank.cc
   cpu/sample.cc cpu/screen.cc cpu/shortcuts.cc cpu/soft_embedding.cc simd/dispatch.cc simd/scalar.cc)
 target_include_directories(kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 

@@ -53,8 +53,22 @@ void choose_top(const float* logits, int experts, int top_k, Choice* top) {
   }
 }
 
-void expand(const Machine& machine, const Activations& input, const Slots& slots, int blocks,
-            const Activations& inner) {
+// `input_of` gives a slot's `width` inputs.
+template <typename Input>
+void reduce(const Machine& machine, const LowRankUpdate& update, const Slots& slots, int width,
+            const Input& input_of) {
+  if (!update) return;
+  machine.parallel(slots.groups.size(), [&](int task) {
+    const Group& group = slots.groups[task];
+    const float* inputs[kRowTile];
+    for (int i = 0; i < group.count; ++i) inputs[i] = input_of(group.first + i);
+    update.reduce(group.expert, group.first, group.count, inputs, width, &slots.rows[group.first]);
+  });
+}
+
+// `unrounded`, unless it is null, gets a copy of `inner` in fp32.
+void expand(const Machine& machine, const Activations& input, const LowRankUpdate& update,
+            const Slots& slots, int blocks, const Activations& inner, float* unrounded) {
   const int groups = slots.groups.size();
   machine.parallel(groups * blocks, [&](int task) {
     const auto gate_panel = [&](int of_task) {
@@ -65,14 +79,20 @@ void expand(const Machine& machine, const Activations& input, const Slots& slots
     alignas(64) float gate[kRowTile * kPanel], up[kRowTile * kPanel];
     input.multiply(rows, group.count, gate_panel(task), gate_panel(task) + 1, gate);
     input.multiply(rows, group.count, gate_panel(task) + 1, gate_panel(task + 1), up);
+    update.add(group.first, group.count, gate_panel(task), gate);
+    update.add(group.first, group.count, gate_panel(task) + 1, up);
     machine.kernels.geglu(gate, up, group.count * kPanel);
+    for (int i = 0; unrounded && i < group.count; ++i) {
+      const size_t block = size_t(group.first + i) * blocks + task % blocks;
+      std::copy_n(gate + i * kPanel, kPanel, unrounded + block * kBlock);
+    }
     inner.store_tile(group.first, task % blocks, gate, group.count);
   });
 }
 
 // Adds some groups, in order, to sums[row][kPanelsPerTask * kPanel] for panels [begin, end).
-void add_groups(const Activations& inner, const Slots& slots, std::span<const Group> groups,
-                int panels, int begin, int end, float* sums) {
+void add_groups(const Activations& inner, const LowRankUpdate& update, const Slots& slots,
+                std::span<const Group> groups, int panels, int begin, int end, float* sums) {
   for (size_t g = 0; g < groups.size(); ++g) {
     const Group& group = groups[g];
     const size_t following = g + 1 < groups.size() ? groups[g + 1].expert * panels + begin
@@ -83,6 +103,7 @@ void add_groups(const Activations& inner, const Slots& slots, std::span<const Gr
       const size_t index = group.expert * panels + panel;
       alignas(64) float tile[kRowTile * kPanel];
       inner.multiply(listed, group.count, index, panel + 1 < end ? index + 1 : following, tile);
+      update.add(group.first, group.count, index, tile);
       for (int i = 0; i < group.count; ++i) {
         float* sum =
             sums + (size_t(slots.rows[listed[i]]) * kPanelsPerTask + panel - begin) * kPanel;
@@ -97,8 +118,8 @@ void add_groups(const Activations& inner, const Slots& slots, std::span<const Gr
 
 // A task owns one team's sums for some columns of every row: no two threads share a sum, and a
 // thread's consecutive tasks find the team's activations in its cache.
-void contract(const Machine& machine, const Activations& inner, const Slots& slots, int experts,
-              int panels, int rows, int width, float* out) {
+void contract(const Machine& machine, const Activations& inner, const LowRankUpdate& update,
+              const Slots& slots, int experts, int panels, int rows, int width, float* out) {
   constexpr int kColumns = kPanelsPerTask * kPanel;
   const int strips = divide_up(panels, kPanelsPerTask);
   const size_t size = size_t(rows) * kColumns;
@@ -108,8 +129,9 @@ void contract(const Machine& machine, const Activations& inner, const Slots& slo
   machine.parallel(kTeams * strips, [&](int task) {
     const int begin = task % strips * kPanelsPerTask;
     std::fill_n(partial + task * size, size, 0.0f);
-    add_groups(inner, slots, std::ranges::equal_range(slots.groups, task / strips, {}, team_of),
-               panels, begin, std::min(panels, begin + kPanelsPerTask), partial + task * size);
+    add_groups(inner, update, slots,
+               std::ranges::equal_range(slots.groups, task / strips, {}, team_of), panels, begin,
+               std::min(panels, begin + kPanelsPerTask), partial + task * size);
   });
   machine.for_rows(rows, [&](size_t begin, size_t end) {
     for (int strip = 0; strip < strips; ++strip) {
@@ -149,18 +171,27 @@ void mix_experts(const Machine& machine, const float* x, int rows, int width,
                  const ExpertWeights& weights, const std::vector<Choice>& choices, int top_k,
                  float* out) {
   static_assert(kPanel == kBlock, "one panel of gates becomes one block of the down projection");
-  thread_local Scratch input_scratch, inner_scratch;
+  thread_local Scratch input_scratch, inner_scratch, gate_up_scratch, down_scratch,
+      unrounded_scratch;
   const int height = machine.piece(choices.size(), weights.down.blocks, kRowTile, 16);
   const Slots slots = sort_by_expert(choices, weights.experts, top_k, height);
   const Activations input(machine.kernels, weights.gate_up, rows, input_scratch);
   const Activations inner(machine.kernels, weights.down, choices.size(), inner_scratch);
   input.store_all(machine, x, rows, width);
-  expand(machine, input, slots, weights.down.blocks, inner);
+  const LowRankUpdate gate_up(machine.kernels, weights.gate_up_adapter, choices.size(),
+                              gate_up_scratch);
+  const LowRankUpdate down(machine.kernels, weights.down_adapter, choices.size(), down_scratch);
+  const size_t depth = weights.down.blocks * kBlock;
+  float* unrounded = down ? unrounded_scratch.take<float>(choices.size() * depth) : nullptr;
+  reduce(machine, gate_up, slots, width,
+         [&](int slot) { return x + size_t(slots.rows[slot]) * width; });
+  expand(machine, input, gate_up, slots, weights.down.blocks, inner, unrounded);
+  reduce(machine, down, slots, depth, [&](int slot) { return unrounded + slot * depth; });
   const auto whole = [](const Choice& choice) { return choice.weight == 1; };
-  if (weights.experts == 1 && std::ranges::all_of(choices, whole)) {
+  if (weights.experts == 1 && !down && std::ranges::all_of(choices, whole)) {
     inner.multiply_all(machine, rows, width, out);
   } else {
-    contract(machine, inner, slots, weights.experts, weights.down.panels, rows, width, out);
+    contract(machine, inner, down, slots, weights.experts, weights.down.panels, rows, width, out);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/linear.h"
+#include "cpu/low_rank.h"
 
 namespace gemkiln {
 
@@ -21,6 +22,8 @@ struct ExpertWeights {
   Matrix gate_up;
   Matrix down;
   int experts;
+  LowRank gate_up_adapter = {};
+  LowRank down_adapter = {};
 };
 
 // out[row] = the weighted sum of down(gelu(gate(x)) * up(x)) over the row's top_k choices.
