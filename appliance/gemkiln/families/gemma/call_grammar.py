@@ -149,6 +149,9 @@ class ArgumentRules:
         return f"/{INTEGER if name == 'integer' else NUMBER}/"
 
     def _string(self, schema: Json) -> Rule:
+        if isinstance(grammar := schema.get("x-lark"), str):  # OpenAI's custom tools have one
+            nested = self._named(f"%lark {{\n{grammar}\n}}")
+            return f"{self._quote} {nested} {self._quote}"
         least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
         if most is not None and most < least:
             return None

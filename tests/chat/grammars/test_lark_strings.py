@@ -1,0 +1,24 @@
+"""A string with `x-lark` is held to that grammar."""
+
+import re
+
+import pytest
+
+from gemkiln import Appliance, RequestError
+
+
+def forced(app, grammar, seed):
+    parameters = {"properties": {"input": {"type": "string", "x-lark": grammar}}}
+    function = {"name": "f", "strict": True, "parameters": parameters | {"required": ["input"]}}
+    tools = [{"type": "function", "function": function}]
+    return app.chat("Hi", tools=tools, tool_choice="f", seed=seed, max_steps=1, max_tokens=99)
+
+
+def test_random_weights_keep_to_the_grammar_and_a_broken_one_is_refused(bundles):
+    grammar = 'start: "{" line~1..2\nline: /[+-][0-9]/ LF -> change\n%import common.LF'
+    with Appliance(bundles()) as app:
+        for seed in range(3):
+            [call] = forced(app, grammar, seed).tool_calls
+            assert re.fullmatch(r"\{([+-][0-9]\n){1,2}", call["function"]["arguments"]["input"])
+        with pytest.raises(RequestError, match="MISSING"):
+            forced(app, "start: MISSING", 0)
