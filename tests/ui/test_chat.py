@@ -119,7 +119,7 @@ def test_settings_reach_the_model_and_come_back_with_their_conversation(page, ch
     panel.get_by_label("System prompt").fill("Be brief.")
     panel.get_by_label("Think first").check()
     panel.get_by_label("Seed").fill("seven")
-    expect(chat.meter).to_contain_text("The setting seed is 'seven'")
+    expect(chat.meter).to_contain_text("Seed is 'seven'. Type a whole number, or")
     panel.get_by_label("Seed").fill("7")
     panel.get_by_text("Raw settings").click()
     panel.get_by_label("Most steps").fill("2")

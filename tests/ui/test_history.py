@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gemkiln_ui.history.database import FILE_NAME, SCHEMA_VERSION, Database
-from gemkiln_ui.history.library import Library
+from gemkiln_ui.history.store import ConversationStore
 from gemkiln_ui.rendering.markdown import markdown
 from tests.support.scripted import saying
 from tests.support.serving import plain_client, running
@@ -117,11 +117,11 @@ def test_every_released_version_opens_whole(tmp_path, version):
     stored = Path(__file__).with_name(f"conversations-{version}.sqlite.xz").read_bytes()
     (tmp_path / FILE_NAME).write_bytes(lzma.decompress(stored))
     with closing(Database(tmp_path)) as database:
-        library = Library(database)
-        [listed] = library.listings("colour", 9)
-        conversation = library.conversation(listed.id)
+        store = ConversationStore(database)
+        [listed] = store.listings("colour", 9)
+        conversation = store.conversation(listed.id)
         asked, answer = conversation.thread(conversation.leaf)
         assert (conversation.settings["seed"], len(conversation.children(asked.id))) == ("7", 2)
         assert (answer.text, answer.stats["steps"]) == ("The main colour is red.", 2)
-        assert library.file(asked.files[0].digest, "").startswith(b"\x89PNG")
-        assert " red" in library.step(answer.id, 1).pieces
+        assert store.file(asked.files[0].digest, "").startswith(b"\x89PNG")
+        assert " red" in store.step(answer.id, 1).pieces

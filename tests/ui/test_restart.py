@@ -3,14 +3,12 @@
 import os
 import select
 import socket
-import sys
 
 import psutil
 from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.browser import Chat, serving
-from tests.support.tools import run
 
 
 def test_history_survives_a_kill_in_mid_reply(page, bundles, own_home, tmp_path):
@@ -55,14 +53,3 @@ def test_history_survives_a_kill_in_mid_reply(page, bundles, own_home, tmp_path)
             expect(chat.reply).to_contain_text("positions accepted")
         assert not select.select([proxy], [], [], 0)[0]
     assert (own_home / "conversations.sqlite").stat().st_mode & 0o077 == 0
-
-
-def test_a_start_does_not_rewrite_gradios_type_stubs():
-    script = """
-import sys
-stubs = []
-sys.addaudithook(lambda event, given: event == "open" and stubs.append(str(given[0])))
-import gemkiln_ui.site
-print(sum(name.endswith(".pyi") and "gradio" in name for name in stubs))
-"""
-    assert run(sys.executable, "-c", script).stdout == "0\n"

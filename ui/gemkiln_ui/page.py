@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from gemkiln_ui.host import Host
+from gemkiln.api.holder import ModelHolder
 from gemkiln_ui.rendering.markdown import code_colours
 from gemkiln_ui.rendering.templates import render
 from gemkiln_ui.tabs import PRIVATE, fragment
@@ -48,16 +48,16 @@ def styles() -> str:
     return "\n".join([*sheets, code_colours()])
 
 
-def build_page(host: Host, puller: Puller) -> gr.Blocks:
+def build_page(holder: ModelHolder, puller: Puller) -> gr.Blocks:
     page = gr.Blocks(title="gemkiln", analytics_enabled=False, fill_width=True)
     with page, gr.Tabs(elem_id="tabs") as tabs:
         with gr.Tab("Chat", id="chat", elem_id="chat-tab"), gr.Row(elem_id="chat-row"):
             chat: Any = fragment(render("chat"), elem_id="chat", js_on_load=START)
             with gr.Column(elem_id="settings"):
-                build_settings_panel(host, show=chat.select, adapt=chat.apply)
+                build_settings_panel(holder, show=chat.select, adapt=chat.apply)
         with gr.Tab("Fill and read", id="gaps", elem_classes="sheet"):
-            build_gaps_tab(host)
+            build_gaps_tab(holder)
         with gr.Tab("Models", id="models", elem_classes="sheet") as models:
-            build_models_tab(host, puller, opened=[models.select, chat.expand])
+            build_models_tab(holder, puller, opened=[models.select, chat.expand])
         chat.expand(lambda: gr.Tabs(selected="models"), None, tabs, **PRIVATE)
     return page

@@ -11,23 +11,22 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from gemkiln import RequestError
-from gemkiln_ui.chat.actions import Chat, Draft
+from gemkiln_ui.chat.actions import Chat, UnsentMessage
 from gemkiln_ui.chat.settings import Settings
-from gemkiln_ui.following import LINES, Following
-from gemkiln_ui.history import export
-from gemkiln_ui.history.records import Enclosure, Json
-from gemkiln_ui.rendering import pictures, views
+from gemkiln_ui.feed import LINES, ReplyFeed
+from gemkiln_ui.history.records import Json, StoredFile
+from gemkiln_ui.rendering import export, pictures, views
 
 Index = Annotated[int, Path(ge=0, lt=2**63)]
 EXPORT_TYPES = {"md": "text/markdown", "json": "application/json"}
 
 
-class Again(BaseModel):
+class ReplyRequest(BaseModel):
     settings: Settings = Settings()
     results: list[str] = []
 
 
-class Words(BaseModel):
+class Revision(BaseModel):
     text: str
 
 
@@ -37,7 +36,7 @@ class Title(BaseModel):
 
 class ChatRoutes:
     def __init__(self, chat: Chat) -> None:
-        self._chat, self._library = chat, chat.library
+        self._chat, self._store = chat, chat.store
 
     def router(self) -> APIRouter:
         router = APIRouter(prefix="/page")
@@ -72,13 +71,13 @@ class ChatRoutes:
 
     def follow(self, identity: str, request: Request) -> Response:
         if reply := self._chat.running.get(identity):
-            return Following(self._chat, reply, request, owns=False)
+            return ReplyFeed(self._chat, reply, request, owns=False)
         return Response(json.dumps({"view": self.view(identity)}) + "\n", media_type=LINES)
 
     def export(self, identity: str, form: Literal["md", "json"]) -> Response:
-        conversation = self._library.conversation(identity)
+        conversation = self._store.conversation(identity)
         if form == "json":
-            content = export.as_json(conversation, self._library)
+            content = export.as_json(conversation, self._store)
         else:
             content = export.as_markdown(conversation, self._chat.files.attached)
         name = re.sub(r"[^\w ,-]", "", conversation.title)[:60].strip() or "conversation"
@@ -89,39 +88,39 @@ class ChatRoutes:
         self._chat.stop(identity)
 
     def rename(self, identity: str, title: Title) -> None:
-        self._library.rename(identity, title.text)
+        self._store.rename(identity, title.text)
 
     def delete(self, identity: str) -> None:
         self._chat.stop(identity)
-        self._library.delete(identity)
+        self._store.delete(identity)
 
-    def composer(self, draft: Draft) -> Json:
-        return views.composer(self._chat, draft)
+    def composer(self, unsent: UnsentMessage) -> Json:
+        return views.composer(self._chat, unsent)
 
-    def send(self, draft: Draft, request: Request) -> Response:
-        return Following(self._chat, self._chat.send(draft), request, owns=True)
+    def send(self, unsent: UnsentMessage, request: Request) -> Response:
+        return ReplyFeed(self._chat, self._chat.send(unsent), request, owns=True)
 
-    def retry(self, message: Index, body: Again, request: Request) -> Response:
-        return Following(self._chat, self._chat.retry(message, body.settings), request, owns=True)
+    def retry(self, message: Index, body: ReplyRequest, request: Request) -> Response:
+        return ReplyFeed(self._chat, self._chat.retry(message, body.settings), request, owns=True)
 
-    def resume(self, message: Index, body: Again, request: Request) -> Response:
-        return Following(self._chat, self._chat.resume(message, body.settings), request, owns=True)
+    def resume(self, message: Index, body: ReplyRequest, request: Request) -> Response:
+        return ReplyFeed(self._chat, self._chat.resume(message, body.settings), request, owns=True)
 
-    def give_results(self, message: Index, body: Again, request: Request) -> Response:
+    def give_results(self, message: Index, body: ReplyRequest, request: Request) -> Response:
         reply = self._chat.give_results(message, body.results, body.settings)
-        return Following(self._chat, reply, request, owns=True)
+        return ReplyFeed(self._chat, reply, request, owns=True)
 
-    def revise(self, message: Index, words: Words) -> None:
+    def revise(self, message: Index, words: Revision) -> None:
         self._chat.revise(message, words.text)
 
     def show(self, message: Index) -> None:
-        conversation = self._library.holding(message)
-        self._library.show_branch(conversation.id, conversation.newest_leaf(message))
+        conversation = self._store.holding(message)
+        self._store.show_branch(conversation.id, conversation.newest_leaf(message))
 
     def inspect(self, message: Index, index: int | None = None) -> Json:
-        return views.inspector(self._library, message, index)
+        return views.inspector(self._store, message, index)
 
-    async def upload(self, request: Request, name: str, image_tokens: int = 280) -> Enclosure:
+    async def upload(self, request: Request, name: str, image_tokens: int = 280) -> StoredFile:
         content = await request.body()
         return await run_in_threadpool(self._chat.files.upload, name, content, image_tokens)
 
@@ -135,9 +134,9 @@ class ChatRoutes:
         small: bool = False,
     ) -> Response:
         """What the model gets. The file itself is never served, so it cannot run as markup."""
-        self._library.require_file(digest, name)
+        self._store.require_file(digest, name)
         attached = self._chat.files.attached(
-            Enclosure(
+            StoredFile(
                 digest=digest, name=name, image_tokens=image_tokens, strip_tokens=strip_tokens
             )
         )
@@ -150,4 +149,4 @@ class ChatRoutes:
         return Response(content, media_type="image/png")
 
     def discard(self, digest: str) -> None:
-        self._library.discard_file(digest)
+        self._store.discard_file(digest)

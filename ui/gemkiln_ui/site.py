@@ -2,14 +2,13 @@
 
 import logging
 import os
-import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import gradio as gr
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
@@ -17,13 +16,14 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemkiln import GemkilnError
+from gemkiln.api.holder import ModelHolder
 from gemkiln_ui.chat.actions import Chat
 from gemkiln_ui.guard import OwnFilesOnly
 from gemkiln_ui.history.database import Database
-from gemkiln_ui.history.library import GoneError, Library
-from gemkiln_ui.host import Host
+from gemkiln_ui.history.store import ConversationStore, GoneError
 from gemkiln_ui.page import STATIC, THEME, build_page, styles
 from gemkiln_ui.routes import ChatRoutes
+from gemkiln_ui.sign_in import SignIn
 from gemkiln_ui.tabs.pulling import Puller
 
 HEADERS = {
@@ -35,12 +35,12 @@ HEADERS = {
 }
 
 
-class Policies:
+class SecurityHeaders:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def with_policies(message: Message) -> None:
+        async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(HEADERS)
@@ -49,15 +49,15 @@ class Policies:
                     headers["Cache-Control"] = "no-store"
             await send(message)
 
-        await self._app(scope, receive, with_policies)
+        await self._app(scope, receive, with_headers)
 
 
 @contextmanager
-def page_site(host: Host, data_folder: Path, key: str | None) -> Iterator[FastAPI]:
+def page_site(holder: ModelHolder, data_folder: Path, key: str | None) -> Iterator[FastAPI]:
     with (
         _private_uploads(),
         closing(Database(data_folder)) as database,
-        closing(Chat(host, Library(database))) as chat,
+        closing(Chat(holder, ConversationStore(database))) as chat,
         closing(Puller()) as puller,
     ):
         if database.fault:
@@ -77,26 +77,19 @@ def _private_uploads() -> Iterator[None]:
 
 
 def _build_site(chat: Chat, puller: Puller, key: str | None) -> FastAPI:
-    def has_key(_user: str, password: str) -> bool:
-        return secrets.compare_digest(password.encode(), (key or "").encode())
-
-    async def require_login(request: Request) -> None:
-        if not await gradio_app.is_authenticated(request):
-            raise HTTPException(401, "You are signed out. Reload the page, and enter the key.")
-
     site = FastAPI(openapi_url=None)
     site.add_middleware(OwnFilesOnly)
-    site.add_middleware(Policies)
+    if key:
+        site.add_middleware(SignIn, key=key)
+    site.add_middleware(SecurityHeaders)
     for kind in (GemkilnError, RequestValidationError, UnicodeEncodeError):
         site.add_exception_handler(kind, _refusal)
-    site.include_router(ChatRoutes(chat).router(), dependencies=[Depends(require_login)])
+    site.include_router(ChatRoutes(chat).router())
     site.mount("/page/static", StaticFiles(directory=STATIC))
     gr.mount_gradio_app(
         site,
-        build_page(chat.host, puller),
+        build_page(chat.holder, puller),
         path="/",
-        auth=has_key if key else None,
-        auth_message="To open gemkiln, type any name (not a blank), and the key as the password.",
         theme=THEME,
         head=f"<style>{styles()}</style>",  # Gradio would rewrite the selectors of `css`
         favicon_path=str(STATIC / "icon.svg"),
@@ -106,7 +99,6 @@ def _build_site(chat: Chat, puller: Puller, key: str | None) -> FastAPI:
         enable_monitoring=False,
         mcp_server=False,
     )
-    gradio_app = site.routes[-1].app  # type: ignore[attr-defined]
     return site
 
 

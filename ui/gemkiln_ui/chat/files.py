@@ -5,9 +5,9 @@ import threading
 from cachetools import LRUCache
 
 from gemkiln import Attachment, RequestError
-from gemkiln_ui.history.library import Library, digest_of
-from gemkiln_ui.history.records import Enclosure
-from gemkiln_ui.host import Host
+from gemkiln.api.holder import ModelHolder
+from gemkiln_ui.history.records import StoredFile
+from gemkiln_ui.history.store import ConversationStore, digest_of
 
 # The pixels of 37,000 soft tokens.
 CACHE_BYTES = 256 << 20
@@ -16,29 +16,29 @@ MOST_FILE_BYTES = 900_000_000
 
 
 class Files:
-    def __init__(self, host: Host, library: Library) -> None:
-        self._host, self._library = host, library
+    def __init__(self, holder: ModelHolder, store: ConversationStore) -> None:
+        self._holder, self._store = holder, store
         self._cache: LRUCache[object, Attachment] = LRUCache(CACHE_BYTES, getsizeof=_size)
         self._cache_lock = threading.Lock()
         # One at a time, since a large photo takes a gigabyte while it is decoded.
         self._decoding = threading.Lock()
 
-    def upload(self, name: str, content: bytes, image_tokens: int) -> Enclosure:
+    def upload(self, name: str, content: bytes, image_tokens: int) -> StoredFile:
         """Only what the model can take is stored."""
         if len(content) > MOST_FILE_BYTES:
             raise RequestError(f"'{name}' has more than {MOST_FILE_BYTES:,} bytes. Scale it down.")
-        file = Enclosure(digest=digest_of(content), name=name, image_tokens=image_tokens)
+        file = StoredFile(digest=digest_of(content), name=name, image_tokens=image_tokens)
         self.attached(file, content)
-        self._library.add_file(content)
+        self._store.add_file(content)
         return file
 
-    def measured(self, file: Enclosure) -> Enclosure:
-        self._library.require_file(file.digest, file.name)
+    def measured(self, file: StoredFile) -> StoredFile:
+        self._store.require_file(file.digest, file.name)
         attachment = self.attached(file)
         return file.model_copy(update={"views": len(attachment.views), "tokens": attachment.tokens})
 
-    def attached(self, file: Enclosure, content: bytes | None = None) -> Attachment:
-        appliance = self._host.appliance
+    def attached(self, file: StoredFile, content: bytes | None = None) -> Attachment:
+        appliance = self._holder.appliance
         budgets = {"image_tokens": file.image_tokens, "strip_tokens": file.strip_tokens}
         key = appliance.name, file.digest, file.name, *budgets.values()
         if found := self._cached(key):
@@ -46,7 +46,7 @@ class Files:
         with self._decoding:
             if found := self._cached(key):
                 return found
-            content = self._library.file(file.digest, file.name) if content is None else content
+            content = self._store.file(file.digest, file.name) if content is None else content
             attachment = appliance.attach(content, file.name, **budgets)
             with self._cache_lock:
                 self._cache[key] = attachment

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gemkiln_ui.chat.actions import Chat, Draft
+from gemkiln_ui.chat.actions import Chat, UnsentMessage
 from gemkiln_ui.chat.prompts import prompt_of
 
 # Turns are left out from three quarters on, to leave room for a reply.
@@ -17,10 +17,10 @@ class Meter:
     level: Literal["fine", "near", "dropping", "over"]
 
 
-def measure(chat: Chat, draft: Draft) -> Meter:
-    appliance = chat.host.appliance
-    prompt = prompt_of(chat.thread_with(draft), draft.settings.system, chat.files)
-    options, context = draft.settings.options(appliance), appliance.context
+def measure(chat: Chat, unsent: UnsentMessage) -> Meter:
+    appliance = chat.holder.appliance
+    prompt = prompt_of(chat.thread_with(unsent), unsent.settings.system, chat.files)
+    options, context = unsent.settings.options(appliance), appliance.context
     tokens = kept = appliance.count_tokens(prompt, **options)
     if 2 * tokens > context:  # truncation never begins sooner
         kept = appliance.count_tokens(prompt, truncate=True, **options)

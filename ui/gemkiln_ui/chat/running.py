@@ -1,24 +1,15 @@
 """A reply in the making, which a thread of its own stores as it comes."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
 
-from gemkiln import Appliance, Delta, GemkilnError, Progress, Reply, Step
-from gemkiln_ui.history.library import Library
+from gemkiln import Appliance, ClosedError, Delta, GemkilnError, Progress, Reply, Step, Stream
+from gemkiln.events import Event
 from gemkiln_ui.history.records import Call, Message, StoredStep
+from gemkiln_ui.history.store import ConversationStore
 
-Event = Progress | Step | Delta | Reply
 ENTROPY_DIGITS = 4
-# The model was changed, or the server is stopping. Neither is a failure.
-CLOSED = "Appliance is closed"
-
-
-class Events(Protocol):
-    def __iter__(self) -> Iterator[Event]: ...
-
-    def close(self) -> None: ...
 
 
 class RunningReply:
@@ -27,9 +18,9 @@ class RunningReply:
     def __init__(
         self,
         message: Message,
-        events: Events,
+        events: Stream,
         appliance: Appliance,
-        library: Library,
+        store: ConversationStore,
         on_end: Callable[["RunningReply"], None],
     ) -> None:
         self.message = message
@@ -37,7 +28,7 @@ class RunningReply:
         self.step: StoredStep | None = None
         self.version = 0
         self.ended = threading.Event()
-        self._events, self._spell, self._library = events, appliance.spell, library
+        self._events, self._spell, self._store = events, appliance.spell, store
         self._on_end = on_end
 
     def start(self) -> None:
@@ -52,15 +43,16 @@ class RunningReply:
             for event in self._events:
                 self._take(event)
                 self.version += 1
+        except ClosedError:
+            pass  # the model was changed, or the server is stopping: neither is a failure
         except GemkilnError as error:
-            if CLOSED not in str(error):
-                ending = {"state": "failed", "error": str(error)}
+            ending = {"state": "failed", "error": str(error)}
         finally:
             self.stop()
             if self.message.state == "running":
                 self.message = self.message.model_copy(update=ending)
                 with suppress(GemkilnError):  # stored as running, it shows as interrupted
-                    self._library.save(self.message)
+                    self._store.save(self.message)
             self._on_end(self)
             self.ended.set()
 
@@ -71,7 +63,7 @@ class RunningReply:
                 self.progress = event
             case Step():
                 self.progress, self.step = None, stored(event, self._spell(event.draft))
-                self._library.add_step(message.id, self.step)
+                self._store.add_step(message.id, self.step)
             case Delta():
                 self.progress = self.step = None
                 text, thinking = message.text + event.text, message.thinking + event.thinking
@@ -83,7 +75,7 @@ class RunningReply:
 
     def _change(self, **fields: object) -> None:
         changed = self.message.model_copy(update=fields)
-        self._library.save(changed)
+        self._store.save(changed)
         self.message = changed
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from gemkiln import Appliance, RequestError
+from gemkiln.options import OPTIONS, Mode, use_of
+from gemkiln_ui.chat.numbers import LABELS, typed_value
 
 # Balanced is the checkpoint's own: 48 steps, a bound of 0.1 and a threshold of 0.005.
 PACES: dict[str, dict[str, float]] = {
@@ -13,8 +15,8 @@ PACES: dict[str, dict[str, float]] = {
     "balanced": {},
     "careful": {"max_steps": 96, "entropy_bound": 0.03, "confidence_threshold": 0.002},
 }
-DENOISING = ("max_steps", "entropy_bound", "confidence_threshold", "canvas_length")
-RAW = ("max_tokens", "temperature", "top_k", "top_p", *DENOISING, "draft_tokens")
+DENOISING = [name for name, field in OPTIONS.items() if use_of(field).mode == "diffusion"]
+RAW = [name for name in LABELS if name != "seed"]
 
 
 class Settings(BaseModel):
@@ -23,7 +25,7 @@ class Settings(BaseModel):
     system: str = ""
     thinking: bool = False
     pace: Literal["fast", "balanced", "careful"] = "balanced"
-    mode: Literal["diffusion", "autoregressive"] = "diffusion"
+    mode: Mode = "diffusion"
     drafter: bool = True
     seed: str = ""
     max_tokens: str = ""
@@ -40,8 +42,8 @@ class Settings(BaseModel):
 
     def options(self, appliance: Appliance) -> dict[str, Any]:
         """The panel outlasts a change of mode or model, so what does not apply is left out."""
-        typed = {name: getattr(self, name).strip() for name in ("seed", *RAW)}
-        options: dict[str, Any] = {n: number(n, text) for n, text in typed.items() if text}
+        typed = {name: getattr(self, name).strip() for name in LABELS}
+        options: dict[str, Any] = {n: typed_value(n, t) for n, t in typed.items() if t}
         mode = self.mode if self.mode in appliance.modes else appliance.modes[0]
         if mode == "diffusion":
             options = PACES[self.pace] | options | {"draft_tokens": None}
@@ -69,15 +71,6 @@ class Settings(BaseModel):
             "Schema": self.answer_schema.strip(),
         }
         return [note for note, applies in notes.items() if applies]
-
-
-def number(name: str, text: str) -> int | float:
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    raise RequestError(f"The setting {name} is {text!r:.40}. Type a number, or leave it blank.")
 
 
 def _parsed(what: str, text: str) -> Any:

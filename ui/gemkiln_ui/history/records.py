@@ -10,7 +10,7 @@ Json = dict[str, Any]
 State = Literal["running", "done", "length", "stopped", "failed", "edited"]
 
 
-class Enclosure(BaseModel, frozen=True):
+class StoredFile(BaseModel, frozen=True):
     """A stored file, and how a message shows it to the model."""
 
     digest: str
@@ -36,7 +36,7 @@ class Message(BaseModel):
     role: Literal["user", "assistant"]
     text: str = ""
     thinking: str = ""
-    files: list[Enclosure] = []
+    files: list[StoredFile] = []
     calls: list[Call] = []
     state: State = "done"
     error: str = ""

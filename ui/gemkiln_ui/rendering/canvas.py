@@ -1,16 +1,19 @@
 """A step's positions, shaded by their entropy, and the plots of a reply's steps."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from gemkiln.families import CHAT_FORMATS
 from gemkiln_ui.history.records import StepSummary, StoredStep
 
-MARKER = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<(pad|eos|bos|unk|mask)>")
-ENDS = ("<turn|>", "<eos>", "<|tool_response>")
-OPEN_THOUGHT, CLOSE_THOUGHT, LABEL = "<|channel>", "<channel|>", "thought\n"
+# A stored step is replayed without its model, so the markers of every chat format count.
+FORMATS = [chat_format.markers for chat_format in CHAT_FORMATS.values()]
+MARKERS = {marker for markers in FORMATS for marker in markers.all}
+ENDS = {marker for markers in FORMATS for marker in markers.ends}
+THOUGHT_LABELS = {markers.thought_open: markers.thought_label for markers in FORMATS}
+THOUGHT_ENDS = {markers.thought_close for markers in FORMATS}
 # Shading is full at the mean entropy reported for a first step, and logarithmic below.
 FULL_SHADE_NATS, FAINT_NATS = 4.0, 0.02
 PLOT_WIDTH, PLOT_HEIGHT = 600, 100
@@ -45,17 +48,16 @@ class Plot:
 def as_written(step: StoredStep) -> list[Position]:
     """The draft as the reply will show it: without markers, and up to a settled end."""
     pieces, shown, label = step.pieces, [], ""
-    last_thought = pieces.index(CLOSE_THOUGHT) if CLOSE_THOUGHT in pieces else None
-    in_thought = last_thought is not None and OPEN_THOUGHT not in pieces[:last_thought]
+    bounds = THOUGHT_ENDS.union(THOUGHT_LABELS)
+    in_thought = next((piece for piece in pieces if piece in bounds), None) in THOUGHT_ENDS
     for piece, entropy, accepted in zip(pieces, step.entropy, step.accepted, strict=True):
         if piece in ENDS and accepted:
             break
-        if piece in (OPEN_THOUGHT, CLOSE_THOUGHT):
-            in_thought = piece == OPEN_THOUGHT
-            label = LABEL if in_thought else ""
+        if piece in bounds:
+            in_thought, label = piece in THOUGHT_LABELS, THOUGHT_LABELS.get(piece, "")
         elif piece and label.startswith(piece):
             label = label.removeprefix(piece)
-        elif piece and not MARKER.fullmatch(piece):
+        elif piece and piece not in MARKERS:
             label = ""
             shown.append(Position(piece, entropy, accepted, in_thought=in_thought))
     return shown
@@ -66,7 +68,7 @@ def in_full(step: StoredStep) -> list[Position]:
     shown = []
     rows = zip(step.pieces, step.entropy, step.accepted, strict=True)
     for (piece, accepted), run in groupby(rows, lambda row: (row[0], row[2])):
-        entropies, is_marker = [row[1] for row in run], bool(MARKER.fullmatch(piece))
+        entropies, is_marker = [row[1] for row in run], piece in MARKERS
         if is_marker and accepted:
             shown.append(Position(piece, max(entropies), True, True, repeats=len(entropies)))
         else:

@@ -6,12 +6,12 @@ from urllib.parse import urlencode
 
 from PIL import Image
 
-from gemkiln_ui.history.records import Enclosure
+from gemkiln_ui.history.records import StoredFile
 
 THUMBNAIL = (480, 480)
 
 
-def address(file: Enclosure, index: int) -> str:
+def address(file: StoredFile, index: int) -> str:
     how = file.model_dump(include={"name", "image_tokens", "strip_tokens"}, exclude_none=True)
     return f"page/files/{file.digest}/{index}?{urlencode(how)}"
 

@@ -7,12 +7,12 @@ from datetime import date, datetime
 from itertools import groupby
 
 from gemkiln import IMAGE_BUDGETS, GemkilnError
-from gemkiln_ui.chat.actions import Chat, Draft
+from gemkiln.store.names import STARTER
+from gemkiln_ui.chat.actions import Chat, UnsentMessage
 from gemkiln_ui.chat.meter import measure
 from gemkiln_ui.chat.running import RunningReply
-from gemkiln_ui.history.library import Library
 from gemkiln_ui.history.records import Json, Listing
-from gemkiln_ui.host import STARTER
+from gemkiln_ui.history.store import ConversationStore
 from gemkiln_ui.rendering import canvas
 from gemkiln_ui.rendering.markdown import markdown, unremembered_markdown
 from gemkiln_ui.rendering.pictures import address
@@ -25,9 +25,9 @@ EXCERPT_LEAD, EXCERPT_REST = 20, 80
 
 def transcript(chat: Chat, identity: str) -> Json:
     """A conversation's shown branch, or with no identity the welcome."""
-    model, fault = "", chat.library.database.fault
+    model, fault = "", chat.store.database.fault
     try:
-        model = chat.host.appliance.name
+        model = chat.holder.appliance.name
     except GemkilnError as error:
         fault = str(error)
     view: Json = {
@@ -43,9 +43,9 @@ def transcript(chat: Chat, identity: str) -> Json:
         welcome = render("welcome", is_starter=model == STARTER, model=model)
         return view | {"messages": [{"id": 0, "html": welcome}]}
     # In this order, a reply that ends between the two is not taken for an interrupted one.
-    running, conversation = chat.running.get(identity), chat.library.conversation(identity)
+    running, conversation = chat.running.get(identity), chat.store.conversation(identity)
     running = running or chat.running.get(identity)
-    with_steps = chat.library.with_steps(identity)
+    with_steps = chat.store.with_steps(identity)
     messages = [
         message.model_dump(include={"id", "role", "parent", "text", "files"})
         | {
@@ -96,28 +96,28 @@ class LiveParts:
         return {name: parts[name][1]() for name in stale}
 
 
-def composer(chat: Chat, draft: Draft) -> Json:
+def composer(chat: Chat, unsent: UnsentMessage) -> Json:
     """The tray of files and the context meter. A fault of either is shown in its place."""
     entries: list[Json] = []
-    for file in draft.files:
+    for file in unsent.files:
         try:
             entries.append({"file": file, "attached": chat.files.attached(file), "fault": ""})
         except GemkilnError as error:
             entries.append({"file": file, "attached": None, "fault": str(error)})
     meter, fault = None, ""
     try:
-        meter = measure(chat, draft)
+        meter = measure(chat, unsent)
     except GemkilnError as error:
         fault = "" if any(entry["fault"] for entry in entries) else str(error)
     budgets = {"image_budgets": IMAGE_BUDGETS, "strip_budgets": STRIP_BUDGETS}
     return {
         "tray": render("tray", entries=entries, address=address, **budgets),
-        "meter": render("meter", meter=meter, fault=fault, notes=draft.settings.unusual()),
+        "meter": render("meter", meter=meter, fault=fault, notes=unsent.settings.unusual()),
     }
 
 
 def listing(chat: Chat, search: str, limit: int) -> str:
-    found = chat.library.listings(search, limit + 1)
+    found = chat.store.listings(search, limit + 1)
     return render(
         "conversations",
         groups=[(age, list(group)) for age, group in groupby(found[:limit], _age)],
@@ -128,10 +128,10 @@ def listing(chat: Chat, search: str, limit: int) -> str:
     )
 
 
-def inspector(library: Library, message: int, index: int | None) -> Json:
-    summaries = library.step_summaries(message)
+def inspector(store: ConversationStore, message: int, index: int | None) -> Json:
+    summaries = store.step_summaries(message)
     index = max(0, len(summaries) - 1 if index is None else min(index, len(summaries) - 1))
-    step = library.step(message, index)
+    step = store.step(message, index)
     html = render(
         "step",
         step=step,

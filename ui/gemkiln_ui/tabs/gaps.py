@@ -8,8 +8,9 @@ from typing import Any
 import gradio as gr
 
 from gemkiln import IMAGE_BUDGETS, Attachment, GemkilnError, RequestError
-from gemkiln_ui.chat.settings import number
-from gemkiln_ui.host import STARTER, Host
+from gemkiln.api.holder import ModelHolder
+from gemkiln.store.names import STARTER
+from gemkiln_ui.chat.numbers import typed_value
 from gemkiln_ui.rendering.pictures import inline_thumbnail
 from gemkiln_ui.rendering.templates import render
 from gemkiln_ui.tabs import PRIVATE, fragment
@@ -20,10 +21,10 @@ FILL_INFO = "Mark each gap as `[___]`, with an underscore a token."
 READ_INFO = "One a line, with its labels after bars."
 
 
-def build_gaps_tab(host: Host) -> None:
+def build_gaps_tab(holder: ModelHolder) -> None:
     def attached(files: list[str] | None, budget: int, cut: bool) -> list[Attachment]:
         budgets = {"image_tokens": budget, "strip_tokens": STRIPS * budget if cut else None}
-        return [host.appliance.attach(file, Path(file).name, **budgets) for file in files or ()]
+        return [holder.appliance.attach(file, Path(file).name, **budgets) for file in files or ()]
 
     def preview(*how: Any) -> str:
         return render("attached", attachments=attached(*how), inline=inline_thumbnail)
@@ -31,17 +32,17 @@ def build_gaps_tab(host: Host) -> None:
     def shared(files: list[str] | None, budget: int, cut: bool, seed: str) -> dict[str, Any]:
         return {
             "images": attached(files, budget, cut),
-            "seed": number("seed", seed) if seed.strip() else None,
+            "seed": typed_value("seed", seed) if seed.strip() else None,
         }
 
     def fill(text: str, prompt: str, *rest: Any) -> str:
-        filling = host.appliance.fill(text, prompt.strip() or None, **shared(*rest))
+        filling = holder.appliance.fill(text, prompt.strip() or None, **shared(*rest))
         runs = list(zip(GAP.split(text), [*filling.gaps, ""], strict=True))
         return render("filling", runs=runs, stats=filling.stats)
 
     def read(text: str, typed: str, *rest: Any) -> str:
-        reading = host.appliance.read(text, _questions(typed), **shared(*rest))
-        return render("reading", reading=reading, is_starter=host.appliance.name == STARTER)
+        reading = holder.appliance.read(text, _questions(typed), **shared(*rest))
+        return render("reading", reading=reading, is_starter=holder.appliance.name == STARTER)
 
     with gr.Row(equal_height=False):
         with gr.Column(elem_id="fill"):

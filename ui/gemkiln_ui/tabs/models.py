@@ -7,7 +7,8 @@ from typing import Any
 import gradio as gr
 
 from gemkiln import GemkilnError
-from gemkiln_ui.host import STARTER, Host
+from gemkiln.api.holder import ModelHolder
+from gemkiln.store.names import STARTER
 from gemkiln_ui.rendering.templates import render
 from gemkiln_ui.tabs import PRIVATE, fragment
 from gemkiln_ui.tabs.pulling import Puller
@@ -22,17 +23,19 @@ element.addEventListener("click", (event) => {
 REFRESH_CHAT = "() => { window.gemkiln?.refresh(); }"
 
 
-def build_models_tab(host: Host, puller: Puller, opened: Sequence[Callable[..., Any]]) -> None:
+def build_models_tab(
+    holder: ModelHolder, puller: Puller, opened: Sequence[Callable[..., Any]]
+) -> None:
     def listed(note: str = "", kind: str = "") -> str:
         appliance = None
         with suppress(GemkilnError):
-            appliance = host.appliance
+            appliance = holder.appliance
         return render(
             "models",
             appliance=appliance,
             is_starter=bool(appliance and appliance.name == STARTER),
-            memory=host.memory(),
-            models=host.models(),
+            memory=holder.memory(),
+            models=holder.models(),
             note=note,
             kind=kind,
         )
@@ -51,11 +54,11 @@ def build_models_tab(host: Host, puller: Puller, opened: Sequence[Callable[..., 
         name = str(event.name)
         try:
             if event.choice == "remove":
-                host.remove(name)
+                holder.remove(name)
                 yield listed(f"Removed {name}.")
                 return
             yield listed(f"Loading {name}…", "busy")
-            host.switch(name)
+            holder.switch(name)
             yield listed(f"{name} is loaded.")
         except (GemkilnError, OSError) as error:
             yield listed(str(error), "error")

@@ -7,33 +7,33 @@ from typing import Any
 import gradio as gr
 
 from gemkiln import GemkilnError
+from gemkiln.api.holder import ModelHolder
+from gemkiln_ui.chat.numbers import LABELS
 from gemkiln_ui.chat.settings import PACES, Settings
-from gemkiln_ui.host import Host
 from gemkiln_ui.rendering.templates import render
 from gemkiln_ui.tabs import PRIVATE, fragment
 
-# Each with its label, and what a blank stands for.
+# With what a blank stands for.
 RAW_ROWS = [
-    {"max_tokens": ("Most tokens", "No limit"), "temperature": ("Temperature", "1")},
-    {"top_k": ("Top k", "By mode"), "top_p": ("Top p", "By mode")},
-    {"max_steps": ("Most steps", "By pace"), "canvas_length": ("Canvas length", "The model's")},
-    {
-        "entropy_bound": ("Entropy bound", "By pace"),
-        "confidence_threshold": ("Settled below", "By pace"),
-    },
-    {"draft_tokens": ("Drafts a round", "As many as pay")},
+    {"max_tokens": "No limit", "temperature": "1"},
+    {"top_k": "By mode", "top_p": "By mode"},
+    {"max_steps": "By pace", "canvas_length": "The model's"},
+    {"entropy_bound": "By pace", "confidence_threshold": "By pace"},
+    {"draft_tokens": "As many as pay"},
 ]
 MODE_INFO = "Diffusion writes a whole canvas at a time."
 DRAFTER_INFO = "Speeds up left-to-right writing."
 TOOLS_EXAMPLE = '[{"type": "function", "function": {"name": "get_weather"}}]'
 
 
-def build_settings_panel(host: Host, show: Callable[..., Any], adapt: Callable[..., Any]) -> None:
+def build_settings_panel(
+    holder: ModelHolder, show: Callable[..., Any], adapt: Callable[..., Any]
+) -> None:
     """`show` fires when the browser has other values to show, and `adapt` for another model."""
 
     def for_model() -> tuple[Any, ...]:
         try:
-            denoises, drafts = "diffusion" in host.appliance.modes, host.appliance.has_drafter
+            denoises, drafts = "diffusion" in holder.appliance.modes, holder.appliance.has_drafter
         except GemkilnError:
             denoises = drafts = True
         only = "This model writes left to right only."
@@ -82,9 +82,9 @@ def _controls() -> dict[str, Any]:
     with gr.Accordion("Raw settings", open=False):
         for row in RAW_ROWS:
             with gr.Row():
-                for name, (label, blank) in row.items():
+                for name, blank in row.items():
                     controls[name] = gr.Textbox(
-                        label=label, placeholder=blank, max_lines=1, min_width=90
+                        label=LABELS[name], placeholder=blank, max_lines=1, min_width=90
                     )
         controls["tools"] = gr.Textbox(
             label="Tools",

@@ -31,7 +31,7 @@ class GoneError(RequestError):
     """What a tab refers to has been deleted since."""
 
 
-class Library:
+class ConversationStore:
     def __init__(self, database: Database) -> None:
         self.database = database
         with database.writing() as sql:

@@ -21,7 +21,7 @@ FRAME_SECONDS, KEEP_ALIVE_SECONDS = 0.015, 5
 REST_PER_RENDER = 9
 
 
-class Following(StreamingResponse):
+class ReplyFeed(StreamingResponse):
     """The connection that `owns` a reply stops it by closing, as it does when its tab closes."""
 
     def __init__(self, chat: Chat, reply: RunningReply, request: Request, *, owns: bool) -> None:

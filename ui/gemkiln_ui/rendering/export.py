@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 from gemkiln import Attachment
-from gemkiln_ui.history.library import Library
-from gemkiln_ui.history.records import Conversation, Enclosure, Message
+from gemkiln_ui.history.records import Conversation, Message, StoredFile
+from gemkiln_ui.history.store import ConversationStore
 from gemkiln_ui.rendering.pictures import encoded
 
 EXPORT_VERSION = 1
 
 
-def as_json(conversation: Conversation, library: Library) -> str:
+def as_json(conversation: Conversation, store: ConversationStore) -> str:
     """Every branch, and the files as they were uploaded."""
     messages = conversation.messages.values()
     names = {file.digest: file.name for message in messages for file in message.files}
@@ -29,12 +29,12 @@ def as_json(conversation: Conversation, library: Library) -> str:
             message.model_dump(exclude={"conversation"}) | {"created": _time(message.created)}
             for message in messages
         ],
-        "files": {d: base64.b64encode(library.file(d, n)).decode() for d, n in names.items()},
+        "files": {d: base64.b64encode(store.file(d, n)).decode() for d, n in names.items()},
     }
     return json.dumps(exported, ensure_ascii=False, indent=1)
 
 
-def as_markdown(conversation: Conversation, attached: Callable[[Enclosure], Attachment]) -> str:
+def as_markdown(conversation: Conversation, attached: Callable[[StoredFile], Attachment]) -> str:
     """The branch that is shown, with the pictures as the model saw them."""
     blocks = [f"# {_literal(conversation.title)}"]
     if system := conversation.settings.get("system"):
@@ -44,7 +44,7 @@ def as_markdown(conversation: Conversation, attached: Callable[[Enclosure], Atta
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _blocks(message: Message, attached: Callable[[Enclosure], Attachment]) -> Iterator[str]:
+def _blocks(message: Message, attached: Callable[[StoredFile], Attachment]) -> Iterator[str]:
     if message.role == "user":
         yield "## You"
         for file in message.files:
