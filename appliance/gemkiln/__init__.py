@@ -5,6 +5,7 @@ The names below are the public interface. Every other module may change.
 
 from gemkiln.api.appliance import Appliance
 from gemkiln.api.stream import Stream
+from gemkiln.api.waiting import Wait, WaitEstimator
 from gemkiln.chat.prompt.raw import RawPrompt
 from gemkiln.errors import (
     BundleError,
@@ -58,4 +59,6 @@ __all__ = [
     "Step",
     "Stream",
     "View",
+    "Wait",
+    "WaitEstimator",
 ]

@@ -4,12 +4,14 @@ and the page's limits are derived from these declarations.
 
 import difflib
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticCustomError
 
 from gemkiln.errors import RequestError
 
@@ -84,8 +86,10 @@ class Options(BaseModel):
     confidence_threshold: float | None = option(
         None, "The mean entropy below which a canvas has settled.", FOR_DENOISING, ge=0
     )
-    canvas_length: int | None = option(
-        None, "Tokens denoised together.", Use(mode="diffusion", flag=True), ge=1, le=LONGEST_CANVAS
+    canvas_length: int | Literal["auto"] | None = option(
+        None,
+        "Tokens denoised together; auto starts narrow, which answers sooner on a CPU.",
+        Use(mode="diffusion", flag=True),
     )
     temperature: float | None = option(
         None, "0 takes the likeliest token.", FOR_SAMPLING, ge=0, le=100
@@ -116,6 +120,14 @@ class Options(BaseModel):
     draft_tokens: int | None = option(
         None, "Drafts a round; 0 for none. Default: as many as pay.", FLAG, ge=0, le=MOST_DRAFTS
     )
+
+    @field_validator("canvas_length", mode="wrap")
+    @classmethod
+    def _auto_or_a_length(cls, given: object, parse: Callable[[object], Any]) -> Any:
+        with suppress(ValidationError):
+            if (length := parse(given)) in (None, "auto") or 1 <= length <= LONGEST_CANVAS:
+                return length
+        raise PydanticCustomError("length", f"It should be auto, or from 1 to {LONGEST_CANVAS}")
 
     @property
     def forces_a_call(self) -> bool:

@@ -16,6 +16,7 @@ from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision, Target
 from gemkiln.bundle.model import Model, TextModel
+from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
 from gemkiln_export.checkpoint.names import Names
@@ -25,7 +26,12 @@ from gemkiln_export.families import family_of
 from gemkiln_export.families.family import Lowering
 from gemkiln_export.generated.checkpoint import generated_checkpoint
 from gemkiln_export.graphs.components import add_table, as_stored
-from gemkiln_export.graphs.head import build_cuda_head, build_cuda_next_token, build_head
+from gemkiln_export.graphs.head import (
+    add_screen,
+    build_cuda_head,
+    build_cuda_next_token,
+    build_head,
+)
 from gemkiln_export.weights.file import Region, WeightFile, fill
 from gemkiln_export.weights.packing import Format
 
@@ -74,6 +80,11 @@ class BundlePlan(Plan):
 
 def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "cpu") -> BundlePlan:
     """Finds every fault in names and shapes, and the exact size, without reading a weight."""
+    if precision not in files.PRECISIONS[target]:
+        raise ExportError(
+            f"{precision} is for the CPU: on a GPU only the experts are quantised. "
+            "Use --precision q4, or --target cpu."
+        )
     model, text = checkpoint.model, checkpoint.model.text
     family = family_of(model)
     inventory = Inventory(checkpoint.tensors, family.names(model, checkpoint.tensors.names()))
@@ -93,12 +104,14 @@ def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "
     }
     if model.vision:
         documents[files.VISION_FILE] = family.build_vision(lowering(vision))
+    screen = WeightFile(files.SCREEN_FILE)
     if target == "cpu":
-        documents[files.HEAD_FILE] = build_head(text, precision, embedding)
+        packed = None if exact else add_screen(screen, table)
+        documents[files.HEAD_FILE] = build_head(text, precision, embedding, packed)
     else:
         documents[files.HEAD_FILE] = build_cuda_head(text)
         documents[files.NEXT_TOKEN_FILE] = build_cuda_next_token(text)
-    regions = _regions(inventory, shared, backbone, vision)
+    regions = _regions(inventory, shared, screen, backbone, vision)
     return BundlePlan(documents, regions, checkpoint, precision, target, Element(embedding.dtype))
 
 

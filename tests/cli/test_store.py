@@ -89,7 +89,8 @@ def test_doctor_says_what_runs_and_what_fits(own_home, monkeypatch):
     report = json.loads(in_process("doctor", "--json").stdout)
     assert report["kernels"] == {"instruction_set": "scalar", "available": [*instruction_sets()]}
     assert (report["device"], report["disk"]["folder"]) == ("cpu", str(own_home))
-    q4, q8, full = report["diffusiongemma"].values()
+    q4, small, q8, full = report["diffusiongemma"].values()
+    assert small["least_memory"] < q4["least_memory"]
     assert (q4["fits_memory"], q8["fits_memory"], full["fits_memory"]) == (True, False, False)
     assert 32_768 <= q4["context"] <= q4["largest_context"]
     assert round(q4["bundle_size"] / 1e9) == 17

@@ -17,6 +17,8 @@ IR_VERSION = 11
 PAGE_TOKENS = 64
 # In a page table, an entry whose page has been freed or was never taken.
 NO_PAGE = -1
+# In `writes`, on the CPU: the row's key and value are stored, and its final state is not read.
+WRITES_ONLY = 2
 DRAW_BLOCK = 512
 NOISE_KEY = 0x9E3C6B5AD7F41A2B
 # The inputs that share a scale in QMoE, and the multiple of which its widths must be.

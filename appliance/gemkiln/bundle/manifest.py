@@ -2,15 +2,20 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import StringConstraints, ValidationError
 
 from gemkiln.bundle.model import Architecture, Record
 from gemkiln.errors import BundleError
 
-Precision = Literal["q4", "q8", "full"]
+Precision = Literal["q4", "q4-small", "q8", "full"]
 Target = Literal["cpu", "cuda"]
+# A CUDA graph has 4-bit products for experts only.
+PRECISIONS: dict[Target, tuple[Precision, ...]] = {
+    "cpu": get_args(Precision),
+    "cuda": ("q4", "q8", "full"),
+}
 
 # It only keeps an older gemkiln from misreading a bundle. What a bundle holds is told by its files
 # and its graphs' inputs, since a new drafter raises the version of an older bundle too.
@@ -25,6 +30,8 @@ HEAD_FILE = "head.onnx"
 VISION_FILE = "vision.onnx"
 NEXT_TOKEN_FILE = "next_token.onnx"
 EMBEDDING_FILE = "embedding.weights"
+# The embedding table again, packed in 4 bits, with which the CPU's heads find the likely tokens.
+SCREEN_FILE = "screen.weights"
 BACKBONE_WEIGHTS_FILE, VISION_WEIGHTS_FILE = "backbone.weights", "vision.weights"
 REQUIRED_FILES = (
     *(MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE),

@@ -139,7 +139,8 @@ class Session:
     def ask(self, text: str) -> None:
         message = {"role": "user", "content": [*self._attached, {"type": "text", "text": text}]}
         events = self._appliance.stream([*self._opening, *self._history, message], **self._options)
-        with closing(events), closing(ReplyPrinter(self._appliance.decode)) as printer:
+        printer = ReplyPrinter(self._appliance.decode, self._options)
+        with closing(events), closing(printer):
             for event in events:
                 printer.show(event)
                 if isinstance(event, Reply):

@@ -15,9 +15,24 @@ from gemkiln.errors import BundleError, ExportError
 from gemkiln.paths import user_path
 from gemkiln.store.names import STARTER, find_model
 
+
+def _with_warning(precision: Precision | None) -> Precision | None:
+    if precision == "q4-small":
+        say(
+            "q4-small is meant for left-to-right decoding. Attention in 4 bits is reported to "
+            "double DiffusionGemma's denoising steps, so choose q4 for diffusion.",
+            "yellow",
+        )
+    return precision
+
+
 PrecisionOption = Annotated[
     Precision | None,
-    typer.Option(help="q4 (the default): int4 experts. q8: int8. full: unquantised."),
+    typer.Option(
+        help="q4 (the default): int4 experts. q4-small: int4 attention and dense MLPs too, for "
+        "left-to-right use on a CPU. q8: int8. full: unquantised.",
+        callback=_with_warning,
+    ),
 ]
 TemplateOption = Annotated[
     Path | None, typer.Option(help="A chat template to use in place of the checkpoint's.")

@@ -1,17 +1,26 @@
 """Shows a reply in the terminal as it forms."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from gemkiln.api.waiting import Wait, WaitEstimator
 from gemkiln.cli.console import console, printable, say
 from gemkiln.events import Delta, Event, Progress, Reply, Step
 
 # Terminals disagree on the width of some scripts, and a line that wrapped could not be erased.
 WRAP_OFF, WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+
+
+def _wait_lines(wait: Wait | None) -> list[str]:
+    if not wait:
+        return []
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in wait.faster.items())
+    return [f"{wait.describe()}." + (f" Faster: {flags}" if flags else "")]
 
 
 class ReplyPrinter:
@@ -21,20 +30,22 @@ class ReplyPrinter:
     so the unfinished line stays in the area until it is whole.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], options: Mapping[str, Any]) -> None:
         self._decode = decode
+        self._estimator = WaitEstimator(options)
         self._live = Live(console=console, transient=True, redirect_stdout=False)
         self._on_terminal = console.is_terminal and sys.stdout.isatty()
         self._line = ""
         self._in_thought = False
 
     def show(self, event: Event) -> None:
+        wait = _wait_lines(self._estimator.update(event))
         match event:
             case Progress():
-                self._show_live("", event.describe())
+                self._show_live("", event.describe(), *wait)
             case Step():
                 status = f"canvas {event.canvas_index + 1}, step {event.step}"
-                self._show_live(self._decode(event.draft), status)
+                self._show_live(self._decode(event.draft), status, *wait)
             case Delta():
                 self._hide_live()
                 self._add(event.thinking or event.text, in_thought=bool(event.thinking))
@@ -62,15 +73,15 @@ class ReplyPrinter:
         elif newline:
             print(lines, flush=True)
 
-    def _show_live(self, draft: str, status: str) -> None:
+    def _show_live(self, draft: str, *status: str) -> None:
         if not self._on_terminal:
             return
         text = Text.assemble(
             (self._line, "dim italic" if self._in_thought else ""), (printable(draft), "dim")
         )
         # An area taller than the screen could not be erased.
-        lines = text.wrap(console, console.width)[-max(1, console.height - 3) :]
-        self._live.update(Group(*lines, Text(status, "cyan")))
+        lines = text.wrap(console, console.width)[-max(1, console.height - 2 - len(status)) :]
+        self._live.update(Group(*lines, *(Text(line, "cyan", no_wrap=True) for line in status)))
         if not self._live.is_started:
             console.file.write(WRAP_OFF)
             self._live.start(refresh=True)

@@ -16,6 +16,22 @@ from gemkiln.options import Options
 from gemkiln.runner import noise
 from gemkiln.runner.segments import CanvasPass, Samples, Sampling
 
+# With canvas_length="auto": the first canvas, and the unit in which `max_tokens` narrows one.
+FIRST_AUTO_LENGTH, AUTO_LENGTH_UNIT = 64, 16
+
+
+def canvas_length(index: int, settings: Denoising, options: Options) -> int:
+    """Of a reply's canvas `index`. Every canvas before it was kept whole."""
+    if options.canvas_length != "auto":
+        return options.canvas_length or settings.canvas_length
+    length, written = min(FIRST_AUTO_LENGTH, settings.canvas_length), 0
+    for _ in range(index):
+        length, written = min(2 * length, settings.canvas_length), written + length
+    if options.max_tokens is None:
+        return length
+    room = max(options.max_tokens - written, 1)
+    return min(length, room + -room % AUTO_LENGTH_UNIT)
+
 
 def scheduled_temperature(settings: Denoising, step: int) -> float:
     left = (settings.max_steps - step + 1) / settings.max_steps
@@ -53,6 +69,7 @@ class Canvas:
     ) -> None:
         chosen = options.model_dump(include=set(Denoising.model_fields), exclude_none=True)
         assert model.denoising
+        chosen["canvas_length"] = canvas_length(index, model.denoising, options)
         self._settings = model.denoising.model_copy(update=chosen)
         self._index = index
         self._options = options

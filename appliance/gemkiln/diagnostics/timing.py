@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gemkiln.api.appliance import Appliance
+from gemkiln.api.waiting import ASSUMED_STEPS
 from gemkiln.bundle.folder import Bundle
 from gemkiln.events import Reply, Stats, Step
 from gemkiln.options import Mode
@@ -16,8 +17,6 @@ from gemkiln.runner.segments import CanvasPass, Outcome, Rows, Segment, States
 from gemkiln.scheduler.memory.plan import MemoryPlan
 
 WARM_UP_TOKENS = 512
-# The middle of the 12 to 16 that are reported for the real model.
-ASSUMED_STEPS = 14
 
 
 class _TimedRunner(Runner):

@@ -72,6 +72,7 @@ struct Operator {
   std::vector<Type> inputs;
   std::vector<Type> outputs;
   Compute (*create)(const Attributes&);
+  size_t optional_inputs = 0;  // at the end
 };
 
 std::vector<Operator> attention_operators();

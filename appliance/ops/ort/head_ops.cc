@@ -64,9 +64,10 @@ Compute create_draw(const Attributes&) {
 std::vector<Operator> head_operators() {
   using enum Type;
   return {{"Sample",
-           {kFloat, kAny, kFloat, kFloat, kInt32, kFloat, kUint64, kFloat},
+           {kFloat, kAny, kFloat, kFloat, kInt32, kFloat, kUint64, kFloat, kUint8},
            {kInt32, kInt32, kFloat, kFloat},
-           create_sample},
+           create_sample,
+           1},
           {"Logits", {kFloat, kAny}, {kFloat}, create_logits},
           {"Draw", {kFloat, kFloat, kInt32, kFloat, kUint64, kInt32}, {kInt32}, create_draw}};
 }

@@ -46,9 +46,11 @@ struct Registered : CustomOp {
     GetOutputTypeCount = [](const CustomOp* self) { return of(self).outputs.size(); };
     GetInputType = [](const CustomOp* self, size_t i) { return of(self).inputs[i]; };
     GetOutputType = [](const CustomOp* self, size_t i) { return of(self).outputs[i]; };
-    // 0 means "required" and "default memory".
-    GetInputCharacteristic = GetOutputCharacteristic =
-        GetInputMemoryType = [](const CustomOp*, size_t) { return 0; };
+    // 0 means "required" and "default memory", and 1 "optional".
+    GetInputCharacteristic = [](const CustomOp* self, size_t i) -> int {
+      return i + of(self).optional_inputs >= of(self).inputs.size();
+    };
+    GetOutputCharacteristic = GetInputMemoryType = [](const CustomOp*, size_t) { return 0; };
     GetStartVersion = GetEndVersion = [](const CustomOp*) { return 1; };
     CreateKernelV2 = create;
     KernelComputeV2 = compute;

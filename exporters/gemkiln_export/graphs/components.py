@@ -93,6 +93,12 @@ class Components(ABC):
         """From fp32."""
         return x if self.activations is Format.FLOAT else self.b.cast(x, self.activations.dtype)
 
+    def if_read(self, rows: ir.Value) -> ir.Value:
+        """For the last layer. A target that skips rows of zeros gets them where `writes` says
+        that nobody reads the row's final state.
+        """
+        return rows
+
     def embedded(self, table: ir.ExternalTensor, ids: ir.Value) -> ir.Value:
         rows = self.b.cast(self.b.op("Gather", self._embedding(table), ids), np.float32)
         return self.narrowed(self.b.op("Mul", rows, table.shape.numpy()[1] ** 0.5))

@@ -28,6 +28,11 @@ class CpuComponents(Components):
     def linear(self, x: ir.Value, tensor: Tensor, *, exact: bool = False) -> ir.Value:
         return self._stacked_linear(x, tensor, exact=exact)
 
+    def if_read(self, rows: ir.Value) -> ir.Value:
+        b = self.b
+        is_read = b.op("Less", b.inputs["writes"], np.int32(contract.WRITES_ONLY))
+        return b.op("Mul", rows, b.op("CastLike", b.op("Unsqueeze", is_read, [1]), rows))
+
     def mean(self, x: ir.Value, count: int) -> ir.Value:
         return self.b.op("ReduceMean", x, [1], keepdims=0)
 
@@ -136,7 +141,8 @@ class CpuComponents(Components):
         )
 
     def _bulk_format(self, *tensors: Tensor) -> Format:
-        return Format.INT4 if self._precision == "q4" else self._dense_format(*tensors)
+        in_4_bits = self._precision in ("q4", "q4-small")
+        return Format.INT4 if in_4_bits else self._dense_format(*tensors)
 
     def _dense_format(self, *tensors: Tensor) -> Format:
         return as_stored(*tensors) if self._precision == "full" else self._dense

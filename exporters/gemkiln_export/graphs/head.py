@@ -1,24 +1,48 @@
 """The tied head with its samplers: for a canvas's chosen rows, and for left-to-right ones."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.manifest import Precision
 from gemkiln.bundle.model import TextModel
+from gemkiln_export.checkpoint.inventory import Tensor
 from gemkiln_export.graphs import cuda_sample_bodies as cuda
 from gemkiln_export.graphs.builder import ModelBuilder
 from gemkiln_export.graphs.sample_body import SETTINGS, sample_body
+from gemkiln_export.weights.file import WeightFile
+from gemkiln_export.weights.packing import PANEL, Format, pack
 
 
-def build_head(text: TextModel, precision: Precision, embedding: ir.ExternalTensor) -> bytes:
+def add_screen(file: WeightFile, table: Tensor) -> ir.ExternalTensor:
+    """The embedding table packed in 4 bits. The heads rescore its likely tokens from the table."""
+
+    def piece(rows: slice) -> NDArray[Any]:
+        return pack(table.read(rows), Format.INT4)
+
+    pieces = [partial(piece, rows) for rows in table.slices(PANEL)]
+    shape = Format.INT4.packed_shape(*table.shape)
+    return file.add("screen", Format.INT4.dtype, shape, pieces, [table])
+
+
+def build_head(
+    text: TextModel,
+    precision: Precision,
+    embedding: ir.ExternalTensor,
+    screen: ir.ExternalTensor | None,
+) -> bytes:
     b = ModelBuilder("head", contract.head(text))
     outputs = b.call(
         sample_body,
-        (),
+        (screen is not None,),
         b.op("Gather", b.inputs["hidden"], b.inputs["chosen_rows"]),
         b.initializer(embedding),
         *(b.inputs[name] for name in SETTINGS),
+        *([b.initializer(screen)] if screen is not None else []),
         soft_cap=float(text.soft_cap),
         allow_bf16=int(precision != "full"),
     )

@@ -12,8 +12,9 @@ TINY = 1e-30
 HALF = np.uint64(1 << 32)
 
 
-def sample_body() -> ir.Function:
-    b = FunctionBuilder("Sample", ("hidden", "table", *SETTINGS))
+def sample_body(screened: bool = False) -> ir.Function:
+    """Only the kernel reads the screen."""
+    b = FunctionBuilder("Sample", ("hidden", "table", *SETTINGS, *["screen"] * screened))
     temperature, draw_temperature, top_k, top_p, counters, dropped_mass = (
         b.op("Unsqueeze", b.inputs[name], [1]) for name in SETTINGS
     )

@@ -17,7 +17,8 @@ def plainly_rounded(
     if weight.ndim == 1 or not any(part in name for part in QUANTISED_PARTS):
         return weight
     is_bulk = ".experts." in name or (dense and ".mlp." in name and ".vision_tower." not in name)
-    return round_to_nearest(weight, 4 if precision == "q4" and is_bulk else 8)
+    in_4_bits = {"q4": is_bulk, "q4-small": ".vision_tower." not in name}
+    return round_to_nearest(weight, 4 if in_4_bits.get(precision) else 8)
 
 
 def experts_rounded(precision: Precision, name: str, weight: torch.Tensor) -> torch.Tensor:

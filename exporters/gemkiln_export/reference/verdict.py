@@ -12,7 +12,7 @@ FULL_ENTROPY_ERROR = 0.01
 FULL_ARGMAX_SHARE = 0.99
 # The yardstick rounds weights only. Beside int4 weights our int8 activations are negligible;
 # beside int8 weights they are a second error, and larger than the first where there are outliers.
-YARDSTICK_FACTOR = {"q4": 1.0, "q8": 2.0}
+YARDSTICK_FACTOR = {"q4": 1.0, "q4-small": 1.0, "q8": 2.0}
 # For CUDA the yardstick also computes in bf16. It rounds in other places than we do, so the two
 # errors are alike in size, and either may be the larger.
 CUDA_FACTOR = 1.5

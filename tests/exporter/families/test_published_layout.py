@@ -76,7 +76,9 @@ def test_the_gemma4_settings_of_these_tests_are_the_published_ones(name, configs
     assert (ours.text, ours.vision) == (theirs.text, theirs.vision)
 
 
-@pytest.mark.parametrize("precision, gigabytes", [("q4", 16.7), ("q8", 28.2), ("full", 51.7)])
+@pytest.mark.parametrize(
+    "precision, gigabytes", [("q4", 17.2), ("q4-small", 16.3), ("q8", 28.6), ("full", 51.7)]
+)
 def test_the_exporter_asks_for_exactly_the_published_tensors(model, precision, gigabytes):
     tensors = Listed("diffusiongemma")
     plan = plan_bundle(Checkpoint(Source(name=""), model, b"", "", tensors), precision)

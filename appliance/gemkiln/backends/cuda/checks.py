@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from gemkiln.backends.runtime_graphs import small_graph
 from gemkiln.backends.tensors import DTYPES, ELEMENTS
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import EXPERT_BLOCK, PAGE_TOKENS, Element, Port, Signature
-from gemkiln.bundle.manifest import Precision
+from gemkiln.bundle.manifest import PRECISIONS, Precision
 
 BF16 = DTYPES[Element.BFLOAT16]
 # As a share of the largest value due. Rounding one value to bf16 moves it by up to 0.004 of itself.
@@ -211,7 +211,7 @@ CHECKS: dict[str, Callable[[Engine, Engine, np.random.Generator], Comparisons]] 
     "SharedAttention": partial(_attention, "SharedAttention"),
     "Sample": _sample,
     "Draw": _draw,
-    **{experts_check(precision): partial(_experts, precision) for precision in get_args(Precision)},
+    **{experts_check(precision): partial(_experts, precision) for precision in PRECISIONS["cuda"]},
 }
 
 

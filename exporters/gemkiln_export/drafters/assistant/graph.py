@@ -33,7 +33,7 @@ def build_assistant(
     """
     cache = contract.cache_element(precision, target)
     b = ModelBuilder("drafter", contract.assistant(text, drafter, cache, target))
-    dense = Format.INT4 if precision == "q4" else Format.INT8
+    dense = Format.INT4 if precision in ("q4", "q4-small") else Format.INT8
     c = COMPONENTS[target](b, inventory, file, precision, drafter.width, drafter.epsilon, dense)
     tokens = c.embedded(embedding, b.inputs["token_ids"])
     joined = b.op("Concat", tokens, b.inputs["states"], axis=1)

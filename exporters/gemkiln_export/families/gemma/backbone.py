@@ -10,14 +10,16 @@ from gemkiln_export.families.family import Lowering
 from gemkiln_export.graphs.builder import ModelBuilder
 from gemkiln_export.graphs.components import Components
 from gemkiln_export.graphs.targets import COMPONENTS
+from gemkiln_export.weights.packing import Format
 
 
 def build_backbone(lowering: Lowering, embedding: ir.ExternalTensor) -> bytes:
     model, precision, target = lowering.model, lowering.precision, lowering.target
     text, cache = model.text, contract.cache_element(precision, target)
     b = ModelBuilder("backbone", contract.backbone(text, cache, target))
+    dense = Format.INT4 if precision == "q4-small" else Format.INT8
     c = COMPONENTS[target](
-        b, lowering.inventory, lowering.file, precision, text.width, text.epsilon
+        b, lowering.inventory, lowering.file, precision, text.width, text.epsilon, dense
     )
     row_kinds = b.op("Unsqueeze", b.inputs["row_kinds"], [1])
     coordinates = b.op("Unsqueeze", b.inputs["positions"], [1])
@@ -28,17 +30,17 @@ def build_backbone(lowering: Lowering, embedding: ir.ExternalTensor) -> bytes:
         layer = f"{c.names.text}.layers.{index}"
         context = [port.name for port in contract.cache_ports(index, attention, cache)]
         context += [contract.page_table(attention.kind), "positions", "sequences", "writes"]
-        context += [contract.visible(attention.kind)]
+        is_last, visible = index == len(text.layers) - 1, b.inputs[contract.visible(attention.kind)]
         attended, updated = c.attention(
             c.norm(x, f"{layer}.input_layernorm"),
             f"{layer}.self_attn",
             attention,
             coordinates,
-            [b.inputs[name] for name in context],
+            [*(b.inputs[name] for name in context), c.if_read(visible) if is_last else visible],
         )
         caches += updated
         x = b.op("Add", x, c.norm(attended, f"{layer}.post_attention_layernorm"))
-        fed, chosen = _feed_forward(c, x, layer, text)
+        fed, chosen = _feed_forward(c, c.if_read(x) if is_last else x, layer, text)
         if chosen is not None:
             routes.append(b.op("Unsqueeze", chosen, [0]))
         x = b.op("Add", x, fed)
