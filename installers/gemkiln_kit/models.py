@@ -9,10 +9,11 @@ from gemkiln import BundleError, GemkilnError
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import MANIFEST_FILE, read_manifest
 from gemkiln.cli.console import say
-from gemkiln.cli.pull import PUBLISHED, pull
+from gemkiln.cli.pull import pull
 from gemkiln.scheduler.memory.fitting import least_plan
 from gemkiln.store.names import NAME, STARTER, find_model, place_for
 from gemkiln.store.opening import open_bundle
+from gemkiln_export.hub.names import PUBLISHED
 from gemkiln_kit.platforms import Platform
 
 

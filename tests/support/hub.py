@@ -58,12 +58,19 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(
                 b"", 302, headers | {"X-Linked-Size": len(content), "Location": elsewhere}
             )
-        if hub.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
-            content, status = content[int(span[1]) : int(span[2] or len(content)) + 1], 206
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        self.start = int(span[1]) if span else 0
+        if hub.ranges and span:
+            end = min(int(span[2] or len(content)) + 1, len(content))
+            headers["Content-Range"] = f"bytes {self.start}-{end - 1}/{len(content)}"
+            content, status = content[self.start : end], 206
+        if self.command == "GET" and len(content) > hub.largest_body:
+            return self.answer(b"<h1>400</h1>", 400, {"Content-Type": "text/html"})
         sent = hub.meddle(self, name, content)
         if sent is not None:
             if self.command == "GET":
-                hub.fetched[name] = hub.fetched.get(name, 0) + len(sent)
+                with hub.counting:
+                    hub.fetched[name] = hub.fetched.get(name, 0) + len(sent)
             self.answer(sent, status, headers | {"Content-Length": len(content)})
         return None
 
@@ -86,15 +93,20 @@ def digest(name, content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
-class Hub(ThreadingHTTPServer):
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
+class Hub(Server):
     """`meddle(handler, name, content)` returns what to send, or None once it has answered."""
 
     def __init__(self, repos, cache):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.cdn = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.cdn = Server(("127.0.0.1", 0), Handler)
         self.hub = self.cdn.hub = self
         self.repos, self.commit, self.fetched = repos, COMMIT, {}
         self.token, self.refusal, self.ranges = None, {}, True
+        self.largest_body, self.counting = 50 * 10**9, threading.Lock()
         self.meddle = lambda _handler, _name, content: content
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {

@@ -99,9 +99,8 @@ def test_a_switch_frees_the_old_model_first_and_a_failed_one_brings_it_back(
 
 
 def test_import_reports_progress_and_stores_no_damaged_bundle(
-    bundles, checkpoints, own_home, tmp_path, monkeypatch
+    bundles, checkpoints, own_home, tmp_path
 ):
-    monkeypatch.setenv("GEMKILN_FINE_PROGRESS", "1")
     shutil.copytree(bundles(), copy := tmp_path / "copy")
     assert "Copying: 100%" in in_process("import", copy).stderr
     in_process("import", checkpoints(), "--name", "exported")

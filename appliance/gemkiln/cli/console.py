@@ -1,7 +1,6 @@
 """Messages and progress, on standard error so that standard output holds only results."""
 
 import logging
-import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,12 +11,11 @@ import typer
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from gemkiln.store import reports
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-# Set by the page, which draws a bar from the lines.
-FINE_PROGRESS = "GEMKILN_FINE_PROGRESS"
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -31,8 +29,17 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub("", text)
 
 
-def say(message: str, style: str | None = None) -> None:
-    console.print(printable(message), style=style, soft_wrap=True)
+def say(message: str, style: str | None = None, *, try_it: str = "") -> None:
+    """`try_it` is a command to type next, which is of no use to the page."""
+    if reports.are_wanted():
+        reports.send(reports.Notice(text=printable(message)))
+    else:
+        advice = f" Try it: {try_it}" if try_it else ""
+        console.print(printable(message + advice), style=style, soft_wrap=True)
+
+
+def say_error(message: str) -> None:
+    say(message if reports.are_wanted() else f"Error: {message}", "red")
 
 
 class Notices(logging.Handler):
@@ -50,8 +57,10 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 @contextmanager
 def progress_bar(label: str, *, in_bytes: bool = False) -> Iterator[Update]:
-    """Where there is no terminal, it logs a line for every tenth, or for every hundredth."""
-    marks = 100 if os.environ.get(FINE_PROGRESS) else 10
+    """Where there is no terminal, it logs a line for every tenth."""
+    if reports.are_wanted():
+        yield _reporting(label)
+        return
     columns = [*Progress.get_default_columns(), *([DownloadColumn()] if in_bytes else [])]
     bar = Progress(
         *columns,
@@ -67,12 +76,25 @@ def progress_bar(label: str, *, in_bytes: bool = False) -> Iterator[Update]:
         nonlocal logged
         bar.start()
         bar.update(task, completed=done, total=total, description=label)
-        if bar.disable and marks * done // total > logged:
-            logged = marks * done // total
-            say(f"{label}: {100 * logged // marks}%")
+        if bar.disable and 10 * done // total > logged:
+            logged = 10 * done // total
+            say(f"{label}: {10 * logged}%")
 
     try:
         yield update
     finally:
         if not bar.disable:
             bar.stop()
+
+
+def _reporting(label: str) -> Update:
+    """Reports each new stage, and each hundredth."""
+    reported = None
+
+    def update(done: int, total: int, label: str = label) -> None:
+        nonlocal reported
+        if (mark := (label, 100 * done // total)) != reported:
+            reported = mark
+            reports.send(reports.Advance(stage=label, done=done, total=total))
+
+    return update

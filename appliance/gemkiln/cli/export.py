@@ -121,4 +121,4 @@ def announce(folder: Path, manifest: Manifest, command: str) -> None:
     facts = f"{manifest.precision}, {decimal(manifest.size)}"
     facts += ", for CUDA" if manifest.target == "cuda" else ""
     facts += ", with a drafter" if manifest.drafter else ""
-    say(f"Wrote {folder} ({facts}). Try it: {command}")
+    say(f"Wrote {folder} ({facts}).", try_it=command)

@@ -13,6 +13,7 @@ from gemkiln.cli.export import announce
 from gemkiln.cli.pull import pull
 from gemkiln.errors import ExportError
 from gemkiln.paths import user_path
+from gemkiln.store import reports
 from gemkiln.store.names import place_for
 
 
@@ -33,3 +34,4 @@ def import_model(
     with progress_bar("Copying", in_bytes=True) as update:
         manifest = copy_bundle(source, destination, update)
     announce(destination, manifest, f"gemkiln serve {shlex.quote(destination.name)}")
+    reports.send(reports.Stored(name=destination.name))

@@ -12,7 +12,7 @@ import typer
 from gemkiln.cli.batch import batch
 from gemkiln.cli.bench import bench
 from gemkiln.cli.chat import chat
-from gemkiln.cli.console import Notices, say
+from gemkiln.cli.console import Notices, say_error
 from gemkiln.cli.doctor import doctor
 from gemkiln.cli.export import export
 from gemkiln.cli.fill import fill
@@ -59,8 +59,8 @@ def execute(arguments: list[str]) -> None:
     try:
         app(arguments, prog_name="gemkiln")
     except GemkilnError as error:
-        say(f"Error: {error}", "red")
+        say_error(str(error))
         sys.exit(1)
     except OSError as error:
-        say(f"Error: {error}. Check the disk, the permissions and where output goes.", "red")
+        say_error(f"{error}. Check the disk, the permissions and where output goes.")
         sys.exit(1)

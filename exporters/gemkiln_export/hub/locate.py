@@ -1,12 +1,13 @@
 """Finds the folder of a SOURCE, downloading it if it is a Hugging Face id."""
 
 import os
-import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
 from gemkiln.bundle.manifest import Source
@@ -16,9 +17,9 @@ from gemkiln_export.checkpoint.folder import CheckKind, check_layout, refuse_ggu
 from gemkiln_export.checkpoint.schemes import SETTINGS
 from gemkiln_export.disk import require_space
 from gemkiln_export.families import family_in
-from gemkiln_export.hub.repository import explain
+from gemkiln_export.hub.names import HUB_ID
+from gemkiln_export.hub.refusals import explain
 
-HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w[\w.-]*/\w([\w.-]{0,94}\w)?")
 EVERYTHING = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
 
 
@@ -62,7 +63,15 @@ def _download(repo: str, before_download: BeforeDownload, check_kind: CheckKind)
         files = snapshot(EVERYTHING, revision=folder.name, dry_run=True)
     except hub_errors.DryRunError:
         return folder  # no network: what the cache holds is checked like any other folder
-    if size := sum(file.file_size or 0 for file in files if file.will_download):
+    sizes = [file.file_size or 0 for file in files if file.will_download]
+    has_xet = find_spec("hf_xet") and not constants.HF_HUB_DISABLE_XET
+    if max(sizes, default=0) > constants.MAX_HTTP_DOWNLOAD_SIZE and not has_xet:
+        raise ExportError(
+            f"{repo} has a file above 50 GB, which the hub's client downloads only through Xet. "
+            f"Install hf_xet and unset HF_HUB_DISABLE_XET, or run `gemkiln pull {repo}`, which "
+            "fetches it by range."
+        )
+    if size := sum(sizes):
         require_space(folder, size, "The download")
         before_download(folder, size)
     return Path(snapshot(EVERYTHING, revision=folder.name))

@@ -1,41 +1,32 @@
 """One revision of a repository on the Hugging Face hub, read file by file.
 
-The hub's client supplies the endpoint, token, proxies and cache. Its own download is not used,
-because it throws a partial file away when the process is killed.
+The hub's client supplies the endpoint, token, proxies, cache and backoff. Its own download is not
+used: it takes whole files, and throws a partial one away when the process is killed.
 """
 
 import hashlib
 import logging
 import re
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import (
-    build_hf_headers,
-    get_session,
-    hf_raise_for_status,
-    httpx,
-    parse_ratelimit_headers,
-)
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, httpx
 
 from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.folder import refuse_gguf
+from gemkiln_export.hub.ranges import SILENCE_SECONDS, RangeReader
+from gemkiln_export.hub.refusals import PASSING_STATUSES, explain, first_line
 
 FIRST_ANSWER_SECONDS = 8
-SILENCE_SECONDS = 30
-# Seconds before each further try. Any progress starts the list again.
-WAITS = (0.5, 1, 2, 4, 8, 15, 30)
-LONGEST_WAIT = 600
 LARGEST_IN_GIT = 1 << 27
-PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+NETWORK_ERRORS = (httpx.RequestError, httpx.InvalidURL, errors.OfflineModeIsEnabled)
 
 T = TypeVar("T")
 Advance = Callable[[int], None]
@@ -56,8 +47,12 @@ class RemoteFile:
     size: int
     digest: str
 
+    @property
+    def sha256(self) -> str | None:
+        return self.digest if re.fullmatch("[0-9a-f]{64}", self.digest) else None
+
     def matches(self, path: Path) -> bool:
-        if re.fullmatch("[0-9a-f]{64}", self.digest):
+        if self.sha256:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest() == self.digest
         if re.fullmatch("[0-9a-f]{40}", self.digest) and path.stat().st_size < LARGEST_IN_GIT:
@@ -71,13 +66,23 @@ class Repository:
     def __init__(self, name: str) -> None:
         self.name = name
         self.revision = "main"
-        first_contact = partial(_within_seconds, partial(self._describe, "config.json"))
-        if self._persist(first_contact, first=True) is None:
-            refuse_gguf(name, self._persist(lambda: huggingface_hub.list_repo_files(name)))
-            raise ExportError(f"{name} has no config.json. Name a whole checkpoint.")
+        self._ranges = RangeReader()
+        with self._explained():
+            _within_seconds(self._make_contact)
+
+    @property
+    def has_ranges(self) -> bool:
+        return self._ranges.has_ranges
+
+    def require_checkpoint(self) -> None:
+        if not self.find("config.json"):
+            with self._explained():
+                refuse_gguf(self.name, huggingface_hub.list_repo_files(self.name))
+            raise ExportError(f"{self.name} has no config.json. Name a whole checkpoint.")
 
     def find(self, name: str) -> RemoteFile | None:
-        return self._persist(lambda: self._describe(name))
+        with self._explained():
+            return self._describe(name, retry=True)
 
     def find_shard(self, name: str) -> RemoteFile:
         remote = self.find(name)
@@ -92,22 +97,18 @@ class Repository:
             if remote := self.find(name):
                 self.fetch_small(remote, folder / name)
 
-    def complete(self, file: RemoteFile, path: Path, advance: Advance, *, cached: bool) -> None:
-        """Downloads what `path` lacks, unless it lies in the hub's cache, and checks it."""
-        if not cached:
-            self.download(file, path, advance=advance)
-        if file.matches(path):
-            return
+    def complete(self, file: RemoteFile, path: Path, advance: Advance) -> None:
+        """Downloads what `path` lacks, or links it to the hub's cache, and checks it."""
+        cached = self.cached(file)
+        if cached or path.is_symlink():
+            path.unlink(missing_ok=True)
         if cached:
-            raise ExportError(
-                f"{path.resolve()} in the Hugging Face cache does not match its checksum. "
-                "Remove it, and pull again."
-            )
-        path.unlink()
-        raise ExportError(
-            f"{file.name} arrived damaged: it does not match its checksum. "
-            "Pull again to fetch it anew; the shards before it are done."
-        )
+            path.symlink_to(cached)
+        else:
+            self.download(file, path, advance=advance)
+        if not file.matches(path):
+            path.unlink()
+            raise damaged(file, cached)
 
     def cached(self, file: RemoteFile) -> Path | None:
         """The file in the user's hub cache, from this revision or any other that shares it."""
@@ -120,12 +121,6 @@ class Repository:
         return next((p for p in paths if p.is_file() and file.size in (0, p.stat().st_size)), None)
 
     def fetch_small(self, file: RemoteFile, path: Path) -> None:
-        def attempt() -> bytes:
-            url, headers = self._url(file.name), build_hf_headers()
-            response = get_session().get(url, headers=headers, timeout=SILENCE_SECONDS)
-            hf_raise_for_status(response)
-            return bytes(response.content)
-
         cached = self.cached(file)
         if cached and file.matches(cached):
             path.write_bytes(cached.read_bytes())
@@ -133,11 +128,14 @@ class Repository:
         if file.size:  # a tokenizer is large enough to be worth resuming
             self.download(file, path)
         else:
-            path.write_bytes(self._persist(attempt))
+            with self._explained():
+                response = http_backoff(
+                    "GET", self._url(file.name), headers=build_hf_headers(), timeout=SILENCE_SECONDS
+                )
+                hf_raise_for_status(response)
+            path.write_bytes(response.content)
         if not file.matches(path):
-            raise ExportError(
-                f"{file.name} arrived damaged: it does not match its checksum. Pull again."
-            )
+            raise damaged(file, None)
 
     def download(
         self,
@@ -147,18 +145,33 @@ class Repository:
         advance: Advance = lambda _: None,
     ) -> None:
         """Extends `path` until it holds the file's first `end` bytes, or all of them."""
-        path.touch()
         end = file.size if end is None else min(end, file.size)
-        self._persist(
-            lambda: self._extend(file, path, end, advance), progress=lambda: path.stat().st_size
-        )
+        with path.open("ab", buffering=0) as output:
+            for content in self.read(file, output.tell(), end):
+                advance(output.write(content))
+
+    def read(self, file: RemoteFile, start: int, end: int) -> Iterator[bytes]:
+        with self._explained():
+            yield from self._ranges.read(self._url(file.name), start, end)
 
     def _url(self, name: str) -> str:
         return huggingface_hub.hf_hub_url(self.name, name, revision=self.revision)
 
-    def _describe(self, name: str) -> RemoteFile | None:
+    def _make_contact(self) -> None:
+        """Tries only once, so that a machine with no network is told at once."""
         try:
-            found = huggingface_hub.get_hf_file_metadata(self._url(name), timeout=SILENCE_SECONDS)
+            self._describe("config.json", retry=False)
+        except NETWORK_ERRORS as error:
+            raise UnreachableError(first_line(error)) from error
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in PASSING_STATUSES:
+                raise
+
+    def _describe(self, name: str, *, retry: bool) -> RemoteFile | None:
+        try:
+            found = huggingface_hub.get_hf_file_metadata(
+                self._url(name), timeout=SILENCE_SECONDS, retry_on_errors=retry
+            )
         except errors.HfHubHTTPError as error:
             if error.response.status_code != 404 or isinstance(
                 error, errors.RepositoryNotFoundError
@@ -170,89 +183,44 @@ class Repository:
         self.revision = found.commit_hash  # so that all files come from one commit
         return RemoteFile(name, found.size or 0, found.etag)
 
-    def _extend(self, file: RemoteFile, path: Path, end: int, advance: Advance) -> None:
-        held = path.stat().st_size
-        if held >= end:
-            return
-        headers = build_hf_headers()
-        headers |= {"Range": f"bytes={held}-{end - 1}", "Accept-Encoding": "identity"}
-        request = get_session().stream(
-            "GET", self._url(file.name), headers=headers, timeout=SILENCE_SECONDS
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        cannot = f"Cannot download {self.name}"
+        try:
+            yield
+        except NETWORK_ERRORS as error:
+            raise ExportError(
+                f"{cannot}: {first_line(error)}. Check the network, and pull again to resume."
+            ) from error
+        except errors.HfHubHTTPError as error:
+            raise ExportError(f"{cannot}: {explain(error)}") from error
+        except (ImportError, ValueError) as error:  # from setting a request up
+            raise ExportError(
+                f"{cannot}: {first_line(error)}. "
+                "Check the name, HF_TOKEN, HF_ENDPOINT and the proxy variables."
+            ) from error
+
+
+def damaged(file: RemoteFile, cached: Path | None) -> ExportError:
+    if cached:
+        return ExportError(
+            f"{cached.resolve()} in the Hugging Face cache does not match its checksum. "
+            "Remove it, and pull again."
         )
-        with request as response, path.open("ab") as output:
-            hf_raise_for_status(response)
-            position = held if response.status_code == 206 else 0  # a mirror may ignore ranges
-            for piece in response.iter_bytes():
-                advance(output.write(piece[max(0, held - position) : end - position]))
-                position += len(piece)
-                if position >= end:
-                    return
-        raise httpx.ReadError("the connection closed early")
-
-    def _persist(
-        self, attempt: Callable[[], T], *, first: bool = False, progress: Callable[[], int] = int
-    ) -> T:
-        """Waits out a busy hub and a broken connection, unless there has never been one."""
-        failures, reached = 0, progress()
-        while True:
-            try:
-                return attempt()
-            except (httpx.RequestError, httpx.InvalidURL, errors.OfflineModeIsEnabled) as error:
-                if first:
-                    raise UnreachableError(_first_line(error)) from error
-                fault, asked = _first_line(error), 0
-            except errors.HfHubHTTPError as error:
-                if error.response.status_code not in PASSING_STATUSES:
-                    raise ExportError(f"Cannot download {self.name}: {explain(error)}") from error
-                fault, asked = f"the hub answered {error.response.status_code}", _asked_wait(error)
-            except (ImportError, ValueError) as error:  # from setting a request up
-                raise ExportError(
-                    f"Cannot download {self.name}: {_first_line(error)}. "
-                    "Check the name, HF_TOKEN, HF_ENDPOINT and the proxy variables."
-                ) from error
-            if progress() > reached:
-                failures, reached = 0, progress()
-            if failures == len(WAITS) or asked > LONGEST_WAIT:
-                remedy = (
-                    "Set HF_TOKEN for a higher rate limit, or wait"
-                    if "429" in fault
-                    else "Check the network"
-                )
-                raise ExportError(
-                    f"Cannot download {self.name}: {fault}. {remedy}, and pull again to resume."
-                )
-            wait = max(asked, WAITS[failures])
-            logging.getLogger("gemkiln").warning("Interrupted: %s. Resuming in %g s.", fault, wait)
-            time.sleep(wait)
-            failures += 1
+    return ExportError(
+        f"{file.name} arrived damaged: it does not match its checksum. "
+        "Pull again to fetch that file anew."
+    )
 
 
-def explain(error: Exception) -> str:
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if isinstance(error, errors.GatedRepoError):
-        return "it is gated. Accept its terms on huggingface.co and set HF_TOKEN."
-    if status in (401, 403):
-        return (
-            f"the hub refused access ({status}). Check the name, and set HF_TOKEN to a valid "
-            "token that may read it."
-        )
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return "no folder or public model has that name. Check it, or set HF_TOKEN."
-    reason = _first_line(error.__cause__ or error)
-    return f"{reason}. Try again, or bring the checkpoint on a disk and name its folder."
+class _Relay(logging.Handler):
+    """Passes on the client's warnings, such as its waits, to wherever gemkiln's own are shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logging.getLogger("gemkiln").handle(record)
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
-def _asked_wait(error: errors.HfHubHTTPError) -> int:
-    headers = error.response.headers
-    limit = parse_ratelimit_headers(headers)  # which the hub sends with every answer
-    if limit and limit.remaining == 0:
-        return int(limit.reset_in_seconds)
-    asked = headers.get("Retry-After", "")
-    return int(asked) if asked.isdecimal() else 0
+huggingface_hub.logging.get_logger().handlers = [_Relay(logging.WARNING)]
 
 
 def _within_seconds(attempt: Callable[[], T]) -> T:

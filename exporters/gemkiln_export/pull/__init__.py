@@ -1,1 +1,1 @@
-"""From the hub to a bundle, holding one shard of the checkpoint at a time."""
+"""From the hub to a bundle, holding only a few gigabytes of the checkpoint at a time."""

@@ -17,10 +17,11 @@ from gemkiln_export.disk import require_space
 from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, read_drafter
 from gemkiln_export.drafters.assistant.config import check_assistant, describe_assistant
 from gemkiln_export.generated.checkpoint import GeneratedTensors
+from gemkiln_export.hub.names import Origin
 from gemkiln_export.hub.repository import RemoteFile, Repository
 from gemkiln_export.plan import plan_drafter
+from gemkiln_export.pull.order import OnProgress
 from gemkiln_export.pull.pull import whole_in_cache
-from gemkiln_export.pull.transfer import OnProgress
 
 SMALL_FILES = (*SETTINGS, INDEX_FILE)
 
@@ -28,10 +29,12 @@ SMALL_FILES = (*SETTINGS, INDEX_FILE)
 class DrafterPull:
     """Making one fetches no weights."""
 
-    def __init__(self, name: str, *, on_disk: bool) -> None:
-        self.name = name
+    def __init__(self, origin: Origin) -> None:
+        self.name = name = origin.name
         self._shards: list[RemoteFile] = []
-        self._local = read_drafter(Path(name), Source(name=name)) if on_disk else self._reach_hub()
+        self._local = (
+            read_drafter(Path(name), Source(name=name)) if origin.on_disk else self._reach_hub()
+        )
         self._model = self._local.model if self._local else self._remote_model
 
     @property
@@ -54,6 +57,7 @@ class DrafterPull:
         """Returns the hub cache's copy if the hub is out of reach."""
         try:
             self._repository = Repository(self.name)
+            self._repository.require_checkpoint()
         except ExportError:
             if cached := whole_in_cache(self.name):
                 return read_drafter(cached, Source(name=self.name, revision=cached.name))
@@ -78,10 +82,5 @@ class DrafterPull:
             folder.mkdir(parents=True, exist_ok=True)
             repository.fetch_any(SMALL_FILES, folder)
             for shard in self._shards:
-                path, cached = folder / shard.name, repository.cached(shard)
-                if cached or path.is_symlink():
-                    path.unlink(missing_ok=True)
-                if cached:
-                    path.symlink_to(cached)
-                repository.complete(shard, path, advance, cached=bool(cached))
+                repository.complete(shard, folder / shard.name, advance)
         return read_drafter(folder, Source(name=self.name, revision=repository.revision))

@@ -19,7 +19,9 @@ from gemkiln_export.disk import claimed, publish, require_space
 from gemkiln_export.export import write_bundle
 from gemkiln_export.hub.repository import Repository, UnreachableError
 from gemkiln_export.plan import plan_bundle
-from gemkiln_export.pull.transfer import OnProgress, Transfer
+from gemkiln_export.pull.order import OnProgress
+from gemkiln_export.pull.outline import Outline
+from gemkiln_export.pull.transfer import Transfer
 from gemkiln_export.reading import read_checkpoint
 
 
@@ -28,6 +30,7 @@ class Needs:
     """Bytes still to download, the most disk that this will add, and the finished bundle."""
 
     model: Model
+    precision: Precision
     download: int
     disk: int
     bundle: int
@@ -51,6 +54,7 @@ class Pull:
     def from_hub(self, name: str) -> Manifest:
         try:
             repository = Repository(name)
+            repository.require_checkpoint()
         except ExportError as error:
             if cached := whole_in_cache(name):
                 return self._export(cached, Source(name=name, revision=cached.name))
@@ -67,9 +71,9 @@ class Pull:
             fresh = not work.exists()
             try:
                 transfer = self._prepare(repository, work, resuming=not fresh)
-                disk = transfer.disk_size
+                plan, download, disk = transfer.plan, transfer.download_size, transfer.disk_size
                 self.approve(
-                    Needs(transfer.model, transfer.download_size, disk, transfer.plan.size)
+                    Needs(plan.checkpoint.model, plan.precision, download, disk, plan.size)
                 )
                 require_space(work, disk, "This pull")
             except BaseException:
@@ -84,7 +88,8 @@ class Pull:
 
     def _prepare(self, repository: Repository, work: Path, *, resuming: bool) -> Transfer:
         try:
-            return Transfer(repository, work, self.precision, self.target, self.template)
+            outline = Outline(repository, work, self.template)
+            return Transfer(outline, work, self.precision, self.target)
         except ExportError as error:
             if not resuming:
                 raise
@@ -95,7 +100,7 @@ class Pull:
     def _export(self, folder: Path, source: Source) -> Manifest:
         checkpoint = read_checkpoint(folder, source, template=self.template)
         size = plan_bundle(checkpoint, self.precision, self.target).size
-        self.approve(Needs(checkpoint.model, 0, size, size))
+        self.approve(Needs(checkpoint.model, self.precision, 0, size, size))
         return write_bundle(
             checkpoint,
             self.destination,

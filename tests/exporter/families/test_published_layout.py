@@ -1,6 +1,5 @@
 import functools
 import json
-import math
 import re
 import shutil
 from pathlib import Path
@@ -17,7 +16,6 @@ from gemkiln_export.drafters.assistant.config import describe_assistant
 from gemkiln_export.families.gemma.config import describe
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
 from gemkiln_export.plan import plan_bundle, plan_drafter
-from gemkiln_export.pull.stages import plan_stages
 from gemkiln_export.reading import read_checkpoint
 from tests.support.published import copy_published_files, published, shared
 from tests.support.real_width import config_of, tensor_shapes
@@ -106,24 +104,6 @@ def test_nvidias_own_settings_are_accepted(tmp_path):
     shutil.copy(shared("checkpoints/diffusiongemma-nvfp4-nvidia/hf_quant_config.json"), tmp_path)
     with pytest.raises(ExportError, match=r"neither model\.safetensors nor"):
         read_checkpoint(tmp_path, Source(name=""))
-
-
-@pytest.mark.parametrize("order", ["by name", "by layer"])
-def test_pulling_the_26b_in_shards_of_5_gb_keeps_little_beside_one(model, order):
-    listed = Listed("diffusiongemma").stored
-    padded = functools.partial(re.sub, r"\d+", lambda number: number[0].zfill(2))
-    shards, places = [], {}
-    for name in sorted(listed, key=padded if order == "by layer" else None):
-        size = 2 * math.prod(listed[name].shape)
-        if not shards or shards[-1] + size > 5e9:
-            shards.append(0)
-        places[name] = Place(listed[name], Path(str(len(shards))), shards[-1], size)
-        shards[-1] += size
-    tensors, paths = Decoded(places), list(dict.fromkeys(p.path for p in places.values()))
-    plan = plan_bundle(Checkpoint(Source(name=""), model, b"", "", tensors), "q4")
-    stages = plan_stages(paths, places, tensors, plan.regions)
-    assert sum(len(stage.regions) for stage in stages) == len(plan.regions)
-    assert sum(places[name].size for stage in stages for name in stage.kept) < 5e9
 
 
 def test_the_published_settings_are_read(tmp_path):

@@ -3,12 +3,10 @@
 import itertools
 import json
 import os
-import random
 import re
 import shutil
 import socket
-import subprocess
-import threading
+from contextlib import suppress
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -18,60 +16,17 @@ from safetensors.torch import load_file, save
 
 from gemkiln import ExportError
 from gemkiln.backends.machine import Memory
-from gemkiln.cli.pull import PUBLISHED_DRAFTER
 from gemkiln.store.last_used import default_model, remember
-from gemkiln.store.names import stored_models, unfinished_pulls
+from gemkiln.store.names import place_for, stored_models, unfinished_pulls
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
+from gemkiln_export.hub import connections, ranges
 from gemkiln_export.hub import repository as client
+from gemkiln_export.hub.names import PUBLISHED_DRAFTER
 from gemkiln_export.pull.pull import Pull
-from tests.support.hub import COMMIT, files_of, running_hub
-from tests.support.releases import write_release
-from tests.support.tools import GEMKILN, in_process
-
-PUBLISHED = "google/diffusiongemma-26B-A4B-it"
-
-
-@pytest.fixture
-def hub(checkpoints, own_home, tmp_path, monkeypatch):
-    """Serves the published name, to this process and to any that gets its environment."""
-    with running_hub({PUBLISHED: files_of(checkpoints("wide"))}, tmp_path / "hub") as server:
-        server.files = server.repos[PUBLISHED]
-        server.shards = sorted(name for name in server.files if name.endswith(".safetensors"))
-        server.size = sum(len(server.files[name]) for name in server.shards)
-        server.waits = []
-        url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
-        monkeypatch.setattr(constants, "ENDPOINT", server.address)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub/hub"))
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(client, "time", SimpleNamespace(sleep=server.waits.append))
-        huggingface_hub.close_session()
-        yield server
-    huggingface_hub.close_session()
-
-
-@pytest.fixture
-def assert_stored(bundles, own_home):
-    def check(name="diffusiongemma", precision="q4"):
-        manifest = open_bundle(name).manifest
-        assert manifest.files == open_bundle(bundles("wide", precision)).manifest.files
-        assert not list((own_home / "models").glob(".*"))
-        return manifest
-
-    return check
-
-
-def pull(*arguments, expect=0):
-    return in_process("pull", *(arguments or ["diffusiongemma"]), expect=expect).stderr
-
-
-def is_body(handler, name, content):
-    """A request for a shard's weights, and not for its header."""
-    return handler.command == "GET" and name.endswith(".safetensors") and len(content) > 50_000
+from tests.support.hub import COMMIT, files_of
+from tests.support.pulls import PUBLISHED, is_body, pull, resharded
+from tests.support.tools import in_process
 
 
 def test_it_states_its_needs_stores_the_bundle_and_makes_it_the_default(
@@ -101,91 +56,27 @@ def test_a_dry_run_fetches_headers_alone_and_leaves_nothing(hub, own_home):
     assert not list(own_home.glob("models/*"))
 
 
-def resharded(folder, count, shuffle):
-    tensors = {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
-    names = sorted(tensors)
-    if shuffle:
-        random.Random(0).shuffle(names)
-    places = {
-        name: f"part-{index * count // len(names):02}.safetensors"
-        for index, name in enumerate(names)
-    }
-    files = {n: content for n, content in files_of(folder).items() if not n.startswith("model")}
-    for shard in set(places.values()):
-        files[shard] = save({name: tensors[name] for name in names if places[name] == shard})
-    return files | {"model.safetensors.index.json": json.dumps({"weight_map": places}).encode()}
-
-
-@pytest.mark.parametrize("layout", ["in order", "shuffled", "nvfp4"])
-def test_any_sharding_gives_the_same_bundle_within_the_stated_disk(
-    hub, checkpoints, tmp_path, layout
-):
-    source = checkpoints("wide")
-    if layout == "nvfp4":
-        source, _ = write_release("nvfp4-redhat", source, tmp_path)
-    hub.repos["org/other"] = files = resharded(source, 12, shuffle=layout != "in order")
-    stated, used = [], []
-
-    def measure(*_):
-        sizes = [path.stat() for path in (tmp_path / "store").rglob("*") if path.is_file()]
-        used.append(sum(min(size.st_size, 512 * size.st_blocks) for size in sizes))
-
-    def approve(needs):
-        stated.append(needs)
-        measure()
-
-    manifest = Pull(tmp_path / "store/model", "q4", None, approve, measure).from_hub("org/other")
-    assert manifest.files == export(str(source), tmp_path / "direct", "q4").files
-    [needs] = stated
-    assert 0.85 * needs.disk < max(used) - used[0] <= needs.disk
-    assert needs.bundle == manifest.size
-    if layout == "in order":
-        assert needs.disk < needs.bundle + min(2 * max(map(len, files.values())), hub.size / 2)
-
-
-def test_a_killed_pull_resumes_within_its_shard_and_is_locked_while_it_runs(
-    hub, assert_stored, monkeypatch
-):
-    stalled, killed = threading.Event(), threading.Event()
+def test_a_running_pull_is_locked_and_an_unfinished_one_is_named(hub, assert_stored, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    hub.token, halfway = "hf_secret", hub.shards[-2]
+    hub.token = "hf_secret"
 
-    def stall(handler, name, content):
-        if not (name == halfway and is_body(handler, name, content)) or killed.is_set():
-            return content
-        if hub.fetched[name] < 40_000:
-            return content[:40_000]
-        stalled.set()
-        killed.wait(120)
-        return None
+    def intrude(*_):
+        assert "Another pull" in in_process("rm", "diffusiongemma", expect=1).stderr
+        assert "Another pull" in pull(expect=1)
+        raise KeyboardInterrupt
 
-    hub.meddle, environment = stall, hub.environment | {"HF_TOKEN": "hf_secret"}
-    with subprocess.Popen([*GEMKILN, "pull", "diffusiongemma"], env=environment) as first:
-        try:
-            assert stalled.wait(120)
-            assert "Another pull" in in_process("rm", "diffusiongemma", expect=1).stderr
-            assert "Another pull" in pull(expect=1)
-        finally:
-            first.kill()
-            killed.set()
+    with pytest.raises(KeyboardInterrupt):
+        Pull(place_for("diffusiongemma"), "q4", None, lambda _: None, intrude).from_hub(PUBLISHED)
     assert re.search(r"diffusiongemma .* unfinished", in_process("models").stdout)
     assert "unfinished" in in_process("chat", "diffusiongemma", "-p", "Hi", expect=1).stderr
     hub.commit = "decade" * 6 + "4567"  # as after a change to the model card
     pull()
     assert_stored()
-    assert hub.weights_fetched() == hub.size
 
 
-def test_stopping_at_any_point_loses_no_download(hub, checkpoints, tmp_path):
+def test_a_stop_at_any_point_is_resumed(hub, checkpoints, tmp_path):
     hub.repos["org/other"] = resharded(checkpoints("wide"), 5, shuffle=True)
-    allowed, asked = 0, []
-
-    def note(handler, name, content):
-        if is_body(handler, name, content):
-            asked.append((name, len(content)))
-        return content
-
-    hub.meddle = note
+    allowed = 0
 
     def stop(*_):
         nonlocal left
@@ -203,14 +94,14 @@ def test_stopping_at_any_point_loses_no_download(hub, checkpoints, tmp_path):
         open_bundle(work.destination).manifest.files
         == export(str(checkpoints("wide")), tmp_path / "direct", "q4").files
     )
-    assert len(asked) == len(set(asked))  # no shard was asked for from the same byte twice
 
 
 @pytest.fixture
-def interrupted(hub):
+def interrupted(hub, monkeypatch):
+    monkeypatch.setattr(connections, "CONNECTIONS", 1)  # so that waits and bytes can be counted
     hub.meddle = lambda *asked: b"" if asked[1] == hub.shards[-1] and is_body(*asked) else asked[2]
     assert "pull again to resume" in pull(expect=1)
-    assert (hub.waits, list(unfinished_pulls())) == (list(client.WAITS), ["diffusiongemma"])
+    assert (hub.waits, list(unfinished_pulls())) == (list(ranges.WAITS), ["diffusiongemma"])
     hub.meddle = lambda _handler, _name, content: content
 
 
@@ -221,14 +112,39 @@ def test_unfinished_work_is_neither_lost_nor_used_for_anything_else(
     assert re.search("--precision q4.*gemkiln rm diffusiongemma", other)
     assert "--target cpu" in pull("diffusiongemma", "--target", "cuda", expect=1)
     with monkeypatch.context() as patch:
-        patch.setattr("gemkiln_export.pull.transfer.LAYOUT_CODE", ["*.py"])
-        assert "has changed since" in pull(expect=1)
-    with monkeypatch.context() as patch:
         patch.setitem(hub.files, hub.shards[0], hub.files[hub.shards[0]][:-4] + b"else")
+        fetched = dict(hub.fetched)
         assert "has changed since" in pull(expect=1)
+        hub.fetched = fetched  # without the header of the other weights
     pull()
     assert_stored()
     assert hub.weights_fetched() == hub.size
+
+
+def test_the_work_of_another_exporter_is_begun_again(hub, interrupted, assert_stored, monkeypatch):
+    monkeypatch.setattr("gemkiln_export.pull.journal.LAYOUT_CODE", ["*.py"])
+    hub.fetched.clear()
+    assert "starts again" in pull()
+    assert_stored()
+    assert hub.weights_fetched() > 0.99 * hub.size
+
+
+def test_a_pull_that_the_first_release_left_starts_again(hub, assert_stored, own_home):
+    work = own_home / "models/.diffusiongemma.pull"
+    job = {"source": PUBLISHED, "precision": "q4", "target": "cpu", "weights": "1", "exporter": "2"}
+    left = {
+        "job": json.dumps(job).encode(),
+        f"kept/{hub.shards[0]}": b"",
+        f"source/{hub.shards[1]}": hub.files[hub.shards[1]][:100_000],
+        "bundle/backbone.weights": b"x" * 10**7,
+    }
+    for name, content in left.items():
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_bytes(content)
+    assert "starts again" in pull("diffusiongemma", "--dry-run")
+    assert all((work / name).read_bytes() == content for name, content in left.items())
+    assert "starts again" in pull()
+    assert_stored()
 
 
 def test_pulling_from_a_disk_clears_an_unfinished_download(interrupted, checkpoints, assert_stored):
@@ -236,17 +152,22 @@ def test_pulling_from_a_disk_clears_an_unfinished_download(interrupted, checkpoi
     assert assert_stored().source.name == str(checkpoints("wide"))
 
 
-def test_a_stop_at_any_flush_to_disk_is_resumed(hub, assert_stored, monkeypatch):
+def test_a_stop_at_a_flush_to_disk_loses_no_download(hub, assert_stored, monkeypatch):
     def stop(_descriptor):
         nonlocal left
         if (left := left - 1) < 0:
             raise KeyboardInterrupt
 
+    work = Pull(place_for("diffusiongemma"), "q4", None, lambda _: None, lambda *_: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", stop)
+        left = 3
+        assert "The same command resumes" in pull(expect=130)
     for allowed in itertools.count():
         left = allowed
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
             patch.setattr(os, "fsync", stop)
-            pull(expect=130)
+            work.from_hub(PUBLISHED)
         if stored_models():
             break
     assert "already stored" in pull()
@@ -254,20 +175,34 @@ def test_a_stop_at_any_flush_to_disk_is_resumed(hub, assert_stored, monkeypatch)
     assert hub.weights_fetched() == hub.size
 
 
-@pytest.mark.parametrize("ranges", [True, False], ids=["ranges", "a mirror without ranges"])
-def test_dropped_connections_are_resumed(hub, assert_stored, ranges):
-    drops = iter(range(1, 20))
-    hub.ranges = ranges
-    hub.meddle = lambda *asked: asked[2][: 25_000 * next(drops, 99) if is_body(*asked) else None]
+@pytest.mark.parametrize("has_ranges", [True, False], ids=["ranges", "a mirror without ranges"])
+def test_dropped_connections_are_resumed(hub, assert_stored, has_ranges):
+    drops = iter(range(1, 6))
+    hub.ranges = has_ranges
+    hub.meddle = lambda *asked: asked[2][: 2_000 * next(drops, 10**6) if is_body(*asked) else None]
     assert "Interrupted" in pull()
     assert_stored()
-    assert len(hub.waits) > 3
-    assert (hub.weights_fetched() == hub.size) == ranges
+    assert hub.waits
+    assert (hub.weights_fetched() == hub.size) == has_ranges
+
+
+def test_a_mirror_without_ranges_sends_each_shard_once_after_its_header(hub, assert_stored):
+    hub.ranges, asked = False, []
+
+    def note(handler, name, content):
+        if is_body(handler, name, content):
+            asked.append(name)
+        return content
+
+    hub.meddle = note
+    pull()
+    assert_stored()
+    assert asked == hub.shards
 
 
 def test_a_rate_limit_is_waited_out_for_as_long_as_it_asks(hub, assert_stored):
     limits = {
-        ("HEAD", "config.json"): {"Retry-After": 7},
+        ("HEAD", "tokenizer.json"): {"Retry-After": 7},
         ("GET", hub.shards[1]): {"RateLimit": '"resolvers";r=0;t=41'},
     }
 
@@ -276,16 +211,16 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_it_asks(hub, assert_stored):
         return handler.answer(b"", 429, headers) if headers else content
 
     hub.meddle = limit
-    pull()
+    assert "Waiting 42" in pull()
     assert_stored()
-    assert hub.waits == [7, 41]
+    assert hub.waits == [8, 42]  # the client adds a second
     hub.waits.clear()
     hub.meddle = lambda handler, *_: handler.answer(b"", 429, {"RateLimit": '"api";r=9;t=170'})
     assert re.search("429. Set HF_TOKEN", pull("diffusiongemma", "--name", "other", expect=1))
-    assert hub.waits == list(client.WAITS)
+    assert hub.waits == [1, 2, 4, 8, 8]
 
 
-def test_a_damaged_shard_is_caught_and_alone_fetched_again(hub, assert_stored):
+def test_a_damaged_shard_is_caught_and_fetched_again(hub, assert_stored):
     def flip(handler, name, content):
         damage = name == hub.shards[-2] and is_body(handler, name, content)
         return content[:-1] + bytes([content[-1] ^ 1]) if damage else content
@@ -295,7 +230,8 @@ def test_a_damaged_shard_is_caught_and_alone_fetched_again(hub, assert_stored):
     hub.meddle = lambda _handler, _name, content: content
     pull()
     assert_stored()
-    assert hub.weights_fetched() == hub.size + len(hub.files[hub.shards[-2]])
+    assert hub.fetched[hub.shards[-2]] == 2 * len(hub.files[hub.shards[-2]])
+    assert hub.weights_fetched() < 1.5 * hub.size
 
 
 @pytest.mark.parametrize(
@@ -305,6 +241,24 @@ def test_a_damaged_shard_is_caught_and_alone_fetched_again(hub, assert_stored):
         (
             lambda hub: vars(hub).update(token="hf_a", refusal={"X-Error-Code": "GatedRepo"}),
             "gated",
+        ),
+        (
+            lambda hub: setattr(
+                hub, "meddle", lambda to, *_: to.answer(b"", 402, {"X-Error-Message": "No credit."})
+            ),
+            r'answered 402\. The hub says: "No credit"\. Check the plan',
+        ),
+        (
+            lambda hub: setattr(
+                hub,
+                "meddle",
+                lambda to, name, content: (
+                    to.answer(b'{"error": "Egress limit\\nreached"}', 402)
+                    if to.command == "GET" and name.endswith(".safetensors")
+                    else content
+                ),
+            ),
+            r'402\. The hub says: "Egress limit reached"',
         ),
         (lambda hub: hub.repos.clear(), "no folder or public model has that name"),
         (lambda hub: hub.files.pop(hub.shards[1]), "has no model-00002"),
@@ -327,6 +281,8 @@ def test_a_damaged_shard_is_caught_and_alone_fetched_again(hub, assert_stored):
     ids=[
         "401",
         "gated",
+        "402",
+        "402 in a body",
         "404",
         "no shard",
         "no tokenizer",
@@ -457,9 +413,9 @@ def test_a_later_pull_adds_a_missing_drafter_and_resumes_it(hub, offer_drafter, 
     hub.fetched.clear()
 
     def cut_short(handler, name, content):
-        if is_body(handler, name, content) and hub.weights_fetched():
+        if is_body(handler, name, content):
             return handler.answer(b"", 403)
-        return content[:20_000] if is_body(handler, name, content) else content
+        return content[:20_000] if name.endswith(".safetensors") else content
 
     hub.meddle = cut_short
     assert "runs without the drafter" in pull()

@@ -1,11 +1,10 @@
-"""Runs `gemkiln pull` or `gemkiln import`, one at a time, and keeps what it says.
+"""Runs `gemkiln pull` or `gemkiln import`, one at a time, and keeps what it reports.
 
 A process of its own keeps the exporter's imports and memory out of the server, outlasts the tab
 that started it, and can be stopped at any point.
 """
 
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -13,17 +12,18 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gemkiln import RequestError
+from gemkiln.store import reports
 
-PROGRESS = re.compile(r"(.+): (\d+)%")
-# The command line's advice on what to type next.
-ADVICE = re.compile(r" Try it: .*")
 STOPPING_SECONDS = 10
 
 
 @dataclass
 class Job:
+    """`name` is the model's name in the store, once it is there."""
+
     source: str
-    process: subprocess.Popen[str]
+    process: subprocess.Popen[bytes]
+    name: str | None = None
     state: Literal["running", "done", "stopped", "failed"] = "running"
     stage: str = "Starting"
     percent: int | None = None
@@ -51,14 +51,17 @@ class Puller:
             process = subprocess.Popen(
                 [*words, "--", source],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                encoding="utf-8",
-                errors="replace",
-                env=os.environ | {"GEMKILN_FINE_PROGRESS": "1", "TTY_COMPATIBLE": "0"},
+                stdout=subprocess.PIPE,  # a crash's traceback goes to the server's own log
+                env=os.environ | {reports.VARIABLE: "1"},
             )
             self.job = Job(source, process)
         threading.Thread(target=_follow, args=[self.job], name="gemkiln-pull", daemon=True).start()
+
+    def forget(self, name: str) -> None:
+        """For when a model is removed, so that its pull no longer says that it is ready."""
+        with self._lock:
+            if self.job and not self.is_busy and self.job.name == name:
+                self.job = None
 
     def stop(self) -> None:
         if (job := self.job) and self.is_busy:
@@ -74,9 +77,17 @@ class Puller:
 
 def _follow(job: Job) -> None:
     with job.process as process:
-        for line in map(str.rstrip, process.stderr or ()):
-            if progress := PROGRESS.fullmatch(line):
-                job.stage, job.percent = progress[1], int(progress[2])
-            elif line:
-                job.lines.append(ADVICE.sub("", line.removeprefix("Error: ")))
+        for report in reports.receive(process.stdout or ()):
+            match report:
+                case reports.Advance(stage=stage, done=done, total=total):
+                    job.stage, job.percent = stage, 100 * done // total
+                case reports.Notice(text=text):
+                    job.lines.append(text)
+                case reports.Stored(name=name):
+                    job.name = name
+    if process.returncode < 0 and not job.was_stopped:
+        job.lines.append(
+            f"The system ended it with signal {-process.returncode}, perhaps for lack of memory. "
+            "A pull resumes when you start it again."
+        )
     job.state = "done" if not process.returncode else "stopped" if job.was_stopped else "failed"
