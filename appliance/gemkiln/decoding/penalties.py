@@ -103,7 +103,7 @@ class Penalties:
 
 
 def _race(
-    weights: NDArray[np.floating], numbers: NDArray[np.intp], counter: NDArray[np.uint64]
+    weights: NDArray[np.number], numbers: NDArray[np.intp], counter: NDArray[np.uint64]
 ) -> int:
     """The index of the winner. `numbers` says which random number each entrant takes."""
     uniform = (noise.random_bits(counter + numbers.astype(np.uint64)) + 0.5) * 2.0**-32

@@ -1,5 +1,3 @@
-import base64
-
 import pytest
 
 from gemkiln import RequestError
@@ -31,10 +29,19 @@ def test_one_image_needs_no_list():
     assert read_turns("Hi", "x.png") == [Turn("user", [GivenFile("x.png"), "Hi"])]
 
 
-def test_data_urls_are_decoded():
-    url = "data:image/png;base64," + base64.b64encode(b"pixels").decode()
+@pytest.mark.parametrize(
+    "url",
+    [
+        "data:image/png;base64,+/+/AQ==",
+        "data:image/png;base64,+/+/AQ",
+        "data:image/png;base64,-_-_AQ",
+        "data:image/png;base64,%2B%2F%2B%2FAQ%3D%3D",
+        " DATA:image/png;charset=utf-8;BASE64,+/+/\r\nAQ=\n",
+    ],
+)
+def test_data_urls_are_decoded_however_they_are_spelled(url):
     parts = [{"type": "image_url", "image_url": value} for value in (url, {"url": url})]
-    assert read_turns([user(*parts)], None) == [Turn("user", [GivenFile(b"pixels")] * 2)]
+    assert read_turns([user(*parts)], None) == [Turn("user", [GivenFile(b"\xfb\xff\xbf\x01")] * 2)]
 
 
 @pytest.mark.parametrize(
@@ -45,14 +52,8 @@ def test_data_urls_are_decoded():
         (["Hi"], "Message 1 must be a dict"),
         ([{"role": "robot", "content": "Hi"}], "role 'robot'"),
         ([{"role": "user"}], "needs a 'content'"),
-        ([{"role": "tool", "content": "4"}], "answers no tool call"),
-        ([{"role": "assistant", "tool_calls": [CALL]}], "'c1' has no result"),
         ([{"role": "user", "content": "", "tool_calls": [CALL]}], "Move them to an assistant"),
         ([{"role": "assistant", "tool_calls": [{"id": "c1"}]}], "call that cannot be read"),
-        (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[1"}}]}],
-            "no JSON object",
-        ),
         ("bad \udcff byte", "not valid Unicode at character 5"),
         ([user({"type": "input_audio"})], "part that cannot be read"),
         ([user({"type": "image", "image": 3})], "int for a picture"),

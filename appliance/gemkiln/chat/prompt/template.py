@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from gemkiln.chat.request.messages import Turn
+from gemkiln.chat.request.history import Turn, without_empty_ending
 from gemkiln.errors import RequestError
 from gemkiln.families.chat_format import ChatFormat
 from gemkiln.schemas.values import Json
@@ -53,6 +53,7 @@ class ChatTemplate:
         While the template runs, each character that could begin a marker is swapped for one that
         the conversation does not use. Every marker in the result is then the template's own.
         """
+        turns = without_empty_ending(turns)
         given = {"messages": [_message(turn) for turn in turns], "tools": list(tools) or None}
         used = set(json.dumps(given, ensure_ascii=False))
         unused = (code for code in PRIVATE_USE if chr(code) not in used)

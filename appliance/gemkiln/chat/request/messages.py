@@ -1,40 +1,34 @@
 """Checks OpenAI-style messages and separates their pictures from their text."""
 
 import base64
+import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
+from urllib.parse import unquote
 
 from PIL import Image
 
+from gemkiln.chat.request.history import Turn as Turn
+from gemkiln.chat.request.history import mended_history
 from gemkiln.chat.request.tools import read_calls
 from gemkiln.errors import RequestError
 from gemkiln.media.attachments import Attachment, GivenFile
 from gemkiln.media.image_files import ImageSource
-from gemkiln.schemas.values import Json, valid_text
+from gemkiln.schemas.values import Json, as_json, valid_text
 
 Images = Sequence[ImageSource | Attachment] | None
 Messages = str | Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 INSTRUCTIONS = ("system", "developer")
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+PART_TYPES = ("text", "image", "image_url", "file")
+FAILED = "Error: "
 # OpenAI's `detail`, as a budget of soft tokens. Any other leaves it to `image_tokens`.
 DETAIL_BUDGETS = {"low": 70, "high": 1120, "original": 1120}
 IMAGE_TYPES = (str, os.PathLike, bytes, Image.Image, Attachment)
-
-
-@dataclass
-class Turn:
-    role: str
-    # A template may render a plain string and a list of parts differently.
-    content: str | list[str | GivenFile]
-    # What else the template reads, by OpenAI's names: calls, the call answered, and thinking.
-    details: Json = field(default_factory=dict)
-
-    @property
-    def parts(self) -> list[str | GivenFile]:
-        return [self.content] if isinstance(self.content, str) else self.content
 
 
 def read_turns(prompt: Messages, images: Images | ImageSource) -> list[Turn]:
@@ -44,36 +38,11 @@ def read_turns(prompt: Messages, images: Images | ImageSource) -> list[Turn]:
             "The prompt must be a string, or a list of at least one message such as "
             "{'role': 'user', 'content': 'Hello'}."
         )
-    turns = [_read_turn(m, f"Message {n}", n == len(messages)) for n, m in enumerate(messages, 1)]
-    _match_results(turns)
+    turns = mended_history(_read_turn(m, f"Message {n}") for n, m in enumerate(messages, 1))
     if images is not None:
         sources = images if isinstance(images, list | tuple) else [images]
         _attach(turns, [given_file(source, "`images`") for source in sources])
     return turns
-
-
-def _match_results(turns: list[Turn]) -> None:
-    """Gives each result its tool's name. A template drops a result that follows no call."""
-    unanswered: list[Json] = []
-    for number, turn in enumerate([*turns, Turn("user", "")], 1):
-        if turn.role != "tool":
-            if unanswered:
-                raise RequestError(
-                    f"The tool call '{unanswered[0]['id']}' has no result. After it, add a message "
-                    "with the role 'tool', its 'tool_call_id' and the 'content'."
-                )
-            unanswered = list(turn.details.get("tool_calls", ()))
-            continue
-        named = turn.details["tool_call_id"]
-        call = next((call for call in unanswered if named in ("", call["id"])), None)
-        if call is None:
-            raise RequestError(
-                f"Message {number} answers no tool call. Put it after the assistant's message "
-                "with the call, and give it that call's id as its 'tool_call_id'."
-            )
-        unanswered.remove(call)
-        call["id"] = f"{number}"  # clients may leave ids out or repeat them
-        turn.details = {"tool_call_id": call["id"], "name": call["function"]["name"]}
 
 
 def _attach(turns: list[Turn], attachments: list[GivenFile]) -> None:
@@ -87,41 +56,91 @@ def _attach(turns: list[Turn], attachments: list[GivenFile]) -> None:
     turn.content = [*parts[:at], *attachments, *parts[at:]]
 
 
-def _read_turn(message: object, where: str, is_last: bool) -> Turn:
+def _read_turn(message: object, where: str) -> Turn:
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be a dict with a 'role' and a 'content'.")
     role, content = message.get("role"), message.get("content")
     if role not in ROLES:
         raise RequestError(f"{where} has the role {role!r}. Use one of {', '.join(ROLES)}.")
-    if content is None and role == "assistant":
-        content = ""
-    details = _read_details(message, where, is_last)
-    if isinstance(content, str):
-        return Turn(role, valid_text(content, where), details)
-    if not isinstance(content, list | tuple):
-        raise RequestError(f"{where} needs a 'content' that is a string or a list of parts.")
-    parts = [_read_part(part, where) for part in content]
-    if role != "user" and not all(isinstance(part, str) for part in parts):
-        raise RequestError(f"{where} has a picture or a file. Move it to a user message.")
-    return Turn(role, parts, details)
+    if role == "assistant":
+        return _read_reply(message, where)
+    if message.get("tool_calls"):
+        raise RequestError(f"{where} has tool calls. Move them to an assistant message.")
+    if role == "tool":
+        return _read_result(message, where)
+    if role == "user":
+        return Turn(role, _read_content(content, where))
+    return Turn("system", _read_text(content, where))  # Gemma has no developer turn
 
 
-def _read_details(message: Mapping[str, Any], where: str, is_last: bool) -> Json:
+def _read_reply(message: Mapping[str, Any], where: str) -> Turn:
+    content, thoughts = message.get("content") or "", []
+    if isinstance(content, list | tuple):
+        thoughts = [thought for part in content if (thought := _thought(part))]
+        content = [part for part in content if _thought(part) is None]
+    # Clients that serve several providers give one thought under several names.
+    named = (text for name in THOUGHT_FIELDS if isinstance(text := message.get(name), str))
     details: Json = {}
     if calls := message.get("tool_calls"):
-        if message["role"] != "assistant":
-            raise RequestError(f"{where} has tool calls. Move them to an assistant message.")
         details["tool_calls"] = read_calls(calls, where)
-    if isinstance(thinking := message.get("reasoning_content"), str) and (calls or is_last):
+    if thinking := next(filter(None, named), "\n\n".join(thoughts)):
         details["reasoning_content"] = valid_text(thinking, where)
-    if message["role"] == "tool":
-        details["tool_call_id"] = str(message.get("tool_call_id") or "")
-    return details
+    return Turn("assistant", _read_text(content, where), details)
+
+
+def _thought(part: object) -> str | None:
+    """None for a part of another kind."""
+    match part:
+        case {"type": "thinking", "thinking": str(text)}:
+            return text
+        case {"type": "thinking", "thinking": list(pieces)}:  # Mistral's form
+            return "".join(
+                str(piece.get("text", "")) for piece in pieces if isinstance(piece, dict)
+            )
+        case {"type": "thinking" | "reasoning", "text": str(text)}:
+            return text
+        case {"type": "redacted_thinking"}:
+            return ""
+    return None
+
+
+def _read_result(message: Mapping[str, Any], where: str) -> Turn:
+    """A result that is neither text nor parts, such as a function's own value, is shown as JSON."""
+    given = message.get("content")
+    has_parts = isinstance(given, list | tuple) and any(
+        isinstance(part, Mapping) and part.get("type") in PART_TYPES for part in given
+    )
+    if given is None:
+        given = ""
+    elif not (isinstance(given, str) or has_parts):
+        given = json.dumps(as_json(given, where), ensure_ascii=False)
+    content = _read_content(given, where)
+    if message.get("is_error"):
+        content = FAILED + content if isinstance(content, str) else [FAILED, *content]
+    names = ("tool_call_id", "name")
+    return Turn("tool", content, {n: valid_text(str(message.get(n) or ""), where) for n in names})
+
+
+def _read_content(content: object, where: str) -> str | list[str | GivenFile]:
+    if isinstance(content, str):
+        return valid_text(content, where)
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{where} needs a 'content' that is a string or a list of parts.")
+    return [_read_part(part, where) for part in content]
+
+
+def _read_text(content: object, where: str) -> str | list[str | GivenFile]:
+    read = _read_content(content, where)
+    if isinstance(read, list) and not all(isinstance(part, str) for part in read):
+        raise RequestError(
+            f"{where} has a picture or a file. Move it to a user message or a tool's result."
+        )
+    return read
 
 
 def _read_part(part: object, where: str) -> str | GivenFile:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return valid_text(text, where)
         case {"type": "image", "image": source}:
             return given_file(source, where)
@@ -152,13 +171,16 @@ def given_file(source: Any, where: str) -> GivenFile:
 
 def data_url(url: str, where: str) -> bytes:
     header, _, data = url.partition(",")
+    header = header.strip().lower()
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise RequestError(
             f"{where} names a picture by address, and gemkiln fetches nothing. "
             "Send it as a data URL: data:image/png;base64,..."
         )
+    # Clients wrap lines, escape the URL, use the URL-safe alphabet and leave out the padding.
+    digits = "".join(unquote(data).split()).rstrip("=")
     try:
-        return base64.b64decode("".join(data.split()), validate=True)
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:
         raise RequestError(f"{where} has a data URL with broken base64. Encode it again.") from None
 

@@ -3,13 +3,15 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import cast
 
 from gemkiln.chat.request.functions import describe_function
 from gemkiln.errors import RequestError
-from gemkiln.schemas.values import TOOL_NAME, Json, as_json
+from gemkiln.schemas.values import TOOL_NAME, Json, as_json, valid_text
 
 CHOICES = ("auto", "none", "required")
+INVALID_ARGUMENTS = "invalid_arguments"
 
 
 def read_tools(tools: Sequence[object]) -> list[Json]:
@@ -64,21 +66,27 @@ def _read_tool(tool: object, where: str) -> Json:
 
 def _read_call(call: object, where: str) -> Json:
     match call:
-        case {"function": {"name": str(name)} as function} if TOOL_NAME.fullmatch(name):
-            call_id = cast(Json, call).get("id") or ""
-            arguments = function.get("arguments") or {}
-            if isinstance(arguments, str):
-                try:
-                    arguments = json.loads(arguments)
-                except (ValueError, RecursionError):
-                    arguments = None
-            if isinstance(arguments, Mapping):
-                function = {"name": name, "arguments": as_json(arguments, where)}
-                return {"id": str(call_id), "type": "function", "function": function}
-            raise RequestError(
-                f"{where} calls {name} with arguments that are no JSON object. Mend them."
-            )
+        case {"function": {"name": str(name)} as function}:
+            arguments = _read_arguments(function.get("arguments"), where)
+            function = {"name": valid_text(name, where), "arguments": arguments}
+            call_id = str(cast(Json, call).get("id") or "")
+            return {"id": call_id, "type": "function", "function": function}
     raise RequestError(
         f"{where} has a tool call that cannot be read. Use {{'id': ..., 'function': "
         "{'name': ..., 'arguments': ...}}, as in Reply.tool_calls."
     )
+
+
+def _read_arguments(given: object, where: str) -> Json:
+    """Arguments that are no JSON object are kept as text. They are in the past, and the tool's
+    result usually says what was wrong with them.
+    """
+    if isinstance(given, Mapping):
+        return dict(as_json(given, where))
+    text = given if isinstance(given, str) else json.dumps(as_json(given, where))
+    if text.strip() in ("", "null"):
+        return {}
+    with suppress(ValueError, RecursionError, RequestError):
+        if isinstance(arguments := json.loads(text), dict):
+            return dict(as_json(arguments, where))
+    return {INVALID_ARGUMENTS: valid_text(text, where)}

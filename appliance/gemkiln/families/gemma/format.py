@@ -13,6 +13,16 @@ from gemkiln.schemas.simplify import simplified
 from gemkiln.schemas.values import Json
 
 FOUND_NEXT = "{%- set next_nt.found = true -%}"
+PAST_RESULTS = "{%- set ns_tool_scan.stopped = true -%}"
+# The published template takes quadratic time in three places. Two searches go on after they have
+# found their message, and a third looks through all calls for a name that the result already has.
+TEMPLATE_MENDS = {
+    FOUND_NEXT: FOUND_NEXT + "{%- break -%}",
+    PAST_RESULTS: PAST_RESULTS + "{%- break -%}",
+    "{%- for tc in message.get('tool_calls') -%}": (
+        "{%- for tc in ([] if follow.get('name') else message.get('tool_calls')) -%}"
+    ),
+}
 
 
 class GemmaFormat(ChatFormat):
@@ -20,9 +30,9 @@ class GemmaFormat(ChatFormat):
 
     @classmethod
     def mended_template(cls, source: str) -> str:
-        # The template's search for the next message goes on after it has found it, which takes
-        # minutes for some thousands of messages.
-        return source.replace(FOUND_NEXT, FOUND_NEXT + "{%- break -%}")
+        for slow, quick in TEMPLATE_MENDS.items():
+            source = source.replace(slow, quick)
+        return source
 
     def render(self, messages: list[Json], template: Callable[[list[Json]], str]) -> str:
         prompt = template(messages)
