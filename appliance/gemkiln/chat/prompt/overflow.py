@@ -12,6 +12,13 @@ from gemkiln.options import Options
 STRIDES_PER_CONTEXT = 8
 
 
+def tokens_to_drop(prompt_tokens: int, max_tokens: int | None, context: int) -> int:
+    """How many tokens of its oldest turns a prompt must lose, to leave room for the reply."""
+    excess = prompt_tokens + min(max_tokens or context // 4, context // 2) - context
+    stride = max(1, context // STRIDES_PER_CONTEXT)
+    return -(-max(excess, 0) // stride) * stride
+
+
 def fit_prompt(
     turns: Sequence[Turn], build: Callable[[Sequence[Turn]], Prompt], options: Options, context: int
 ) -> Prompt:
@@ -19,14 +26,12 @@ def fit_prompt(
     whole = len(prompt.ids)
     # Whole exchanges go, so that no reply or tool result is left without its question.
     cuts = [index for index, turn in enumerate(turns) if turn.role == "user"][1:]
-    excess = whole + min(options.max_tokens or context // 4, context // 2) - context
-    if options.truncate and cuts and excess > 0:
+    to_lose = tokens_to_drop(whole, options.max_tokens, context)
+    if options.truncate and cuts and to_lose:
 
         def from_turn(cut: int) -> Prompt:
             return build([t for n, t in enumerate(turns) if n >= cut or t.role in INSTRUCTIONS])
 
-        stride = max(1, context // STRIDES_PER_CONTEXT)
-        to_lose = -(-excess // stride) * stride
         enough = bisect_left(
             cuts, to_lose, hi=len(cuts) - 1, key=lambda c: whole - len(from_turn(c).ids)
         )
