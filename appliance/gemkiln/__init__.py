@@ -6,6 +6,7 @@ The names below are the public interface. Every other module may change.
 from gemkiln.api.appliance import Appliance
 from gemkiln.api.stream import Stream
 from gemkiln.api.waiting import Wait, WaitEstimator
+from gemkiln.backends.library import operator_library
 from gemkiln.chat.prompt.raw import RawPrompt
 from gemkiln.errors import (
     BundleError,
@@ -61,4 +62,5 @@ __all__ = [
     "View",
     "Wait",
     "WaitEstimator",
+    "operator_library",
 ]

@@ -5,6 +5,7 @@ import os
 from functools import cache
 from importlib import resources
 from itertools import count, takewhile
+from pathlib import Path
 
 from gemkiln.errors import GemkilnError
 
@@ -17,6 +18,11 @@ def library_path() -> str:
     if not library.is_file():
         raise GemkilnError(f"{LIBRARY} was not built. Install gemkiln again with pip.")
     return str(library)
+
+
+def operator_library() -> Path:
+    """What ONNX Runtime's `SessionOptions.register_custom_ops_library` needs to run a bundle."""
+    return Path(library_path())
 
 
 @cache
