@@ -1,17 +1,23 @@
 """A server on a thread of the test's own process, and clients for it."""
 
+import base64
+import io
+import json
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
 
 import httpx
 import openai
+from PIL import Image
 
 from gemkiln.api.holder import ModelHolder
 from gemkiln.paths import home
 from gemkiln.server import listener as server
 from gemkiln.server.access import Access
 from gemkiln.server.site import build_site
+
+KEY = "sesame"
 
 
 def wait_until(condition, seconds=60):
@@ -48,3 +54,19 @@ def plain_client(address):
 def openai_client(address, key="none"):
     direct = openai.DefaultHttpxClient(trust_env=False)
     return openai.OpenAI(base_url=f"{address}/v1", api_key=key, max_retries=0, http_client=direct)
+
+
+def events_of(response):
+    """The JSON of each server-sent event."""
+    assert response.status_code == 200, response.text
+    lines = response.text.splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def png_base64(colour="red"):
+    Image.new("RGB", (96, 96), colour).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def png_url(colour="red"):
+    return f"data:image/png;base64,{png_base64(colour)}"

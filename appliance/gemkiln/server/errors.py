@@ -68,7 +68,7 @@ def as_refusal(error: BaseException) -> Refusal:
             refusal.headers = error.headers
             return refusal
         case ContextError():
-            return Refusal(400, str(error), error.code, "messages")
+            return Refusal(400, str(error), error.code, error.param or "messages")
         case RequestError():
             return Refusal(400, str(error), error.code, error.param)
         case BusyError():

@@ -12,7 +12,7 @@ from gemkiln.server.metrics import Metrics
 from gemkiln.server.protocols.served import PATHS, error_response
 
 COUNTED_ROUTES = (*PATHS, "/v1/models")
-OWN_ROUTES = ("/v1", "/metrics", "/openapi.json", "/health")
+OWN_ROUTES = ("/v1", "/metrics", "/openapi.json", "/health", "/tokenizer_info")
 # Where a client with a wrong base URL, or one made for Ollama, calls. It gets the API's 404.
 STRAY_ROUTES = (*(path.removeprefix("/v1") for path in COUNTED_ROUTES), "/embeddings")
 UPLOAD_ROUTES = ("/page/files", "/gradio_api/upload")

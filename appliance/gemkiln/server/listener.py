@@ -25,7 +25,10 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
                 f"Serving on {host} lets other machines use the model. Add --api-key, "
                 "or leave --host out."
             )
-        return socket.create_server(target, family=family)
+        listener = socket.create_server(target, family=family)
+        # Connections inherit it. Without it a body waits 40 ms for its headers to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (")[0]
         raise GemkilnError(

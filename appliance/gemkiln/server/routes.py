@@ -19,6 +19,7 @@ from gemkiln.server.openapi import description_of
 from gemkiln.server.policy import Policy
 from gemkiln.server.protocols.protocol import Route
 from gemkiln.server.protocols.served import PATHS
+from gemkiln.server.protocols.tokens import tokenizer_info
 
 # For `gemkiln chat` and the other commands, which must answer as they would without a server.
 AS_IF_LOCAL = Policy(strict=True)
@@ -38,6 +39,7 @@ class Api:
             router.post(route.path, **description_of(route))(self._endpoint(route))
         router.get("/v1/models")(self.models)
         router.get("/v1/models/{name:path}")(self.model)
+        router.get("/tokenizer_info")(self.tokenizer_info)
         router.get("/health")(self.health)
         router.get("/metrics", response_class=PlainTextResponse)(self.metrics)
         return router
@@ -54,6 +56,10 @@ class Api:
         self._policy.check_model(name, appliance)
         listed = name if name in self._policy.aliases else appliance.name
         return AsciiJson(self._description(listed, appliance))
+
+    def tokenizer_info(self) -> Response:
+        """The names of the special tokens, and the chat template."""
+        return AsciiJson(tokenizer_info(self._holder.appliance))
 
     async def health(self) -> Response:
         """200 while requests are taken, and 503 once they are not."""
@@ -92,8 +98,10 @@ class Api:
 
 
 def no_such_route(method: str, path: str) -> Refusal:
-    served = f"POST {', '.join(PATHS)}, and GET /v1/models, /health, /metrics, /openapi.json"
-    message = f"gemkiln does not serve {method} {path:.100}. It serves {served}."
+    message = (
+        f"gemkiln does not serve {method} {path:.100}. It serves POST {', '.join(PATHS)}, "
+        "and GET /v1/models, /tokenizer_info, /health, /metrics, /openapi.json."
+    )
     if path.startswith("/v1/v1/"):
         message += " Take /v1 off the base URL: this client adds it."
     elif f"/v1{path}" in (*PATHS, "/v1/models"):

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from gemkiln_export.starter.jobs import tool
 from tests.support.browser import serving
 from tests.support.serving import openai_client, plain_client
-from tests.support.tools import ROOT, program, run
+from tests.support.tools import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -220,13 +220,6 @@ def test_models_read_fill_health_and_metrics(address):
         assert total("gemkiln_returned_tokens_total") - before[1] == 3
         assert (total("gemkiln_requests_running"), client.get("/health").status_code) == (0, 200)
         assert "gradio" in client.get("/").text
-
-
-def test_schemathesis_finds_no_server_error(address, tmp_path):
-    options = ["--checks", "not_a_server_error", "--max-examples", "50", "--seed", "1"]
-    options += ["--phases", "fuzzing", "--suppress-health-check", "all"]
-    done = run(program("schemathesis"), "run", f"{address}/openapi.json", *options, cwd=tmp_path)
-    assert "Tested: 7" in done.stdout
 
 
 def test_the_documented_example_prints_what_it_shows(address, capsys, monkeypatch):

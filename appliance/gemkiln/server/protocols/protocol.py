@@ -5,6 +5,7 @@ API, and a `Writer` that spells the reply. Access, limits, defaults and streamin
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
@@ -138,7 +139,7 @@ class ReplyOrder(Order[AnyBody], ABC):
     choices = 1
     streamed = False
     # The protocol's own defaults, which yield to the owner's.
-    fallbacks: ClassVar[Mapping[str, Any]] = {}
+    fallbacks: Mapping[str, Any] = MappingProxyType({})
 
     @abstractmethod
     def writer(self, appliance: Appliance) -> Writer: ...

@@ -4,13 +4,22 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from gemkiln.server.errors import AsciiJson, ErrorShape, OpenAiError, Refusal
-from gemkiln.server.protocols import canvas
+from gemkiln.server.protocols import canvas, completions, tokens
 from gemkiln.server.protocols.chat_completions import request as chat_completions
+from gemkiln.server.protocols.messages import request as messages
 from gemkiln.server.protocols.protocol import Route
+from gemkiln.server.protocols.responses import request as responses
 
 
 def routes() -> list[Route]:
-    return [chat_completions.ROUTE, *canvas.ROUTES]
+    return [
+        chat_completions.ROUTE,
+        responses.route(),
+        *messages.ROUTES,
+        completions.ROUTE,
+        *tokens.ROUTES,
+        *canvas.ROUTES,
+    ]
 
 
 ERROR_SHAPES: dict[str, type[ErrorShape]] = {route.path: route.errors for route in routes()}

@@ -25,8 +25,14 @@ class TextPart(Echoed):
 
 
 class ThinkingPart(Echoed):
-    type: Literal["thinking"]
-    thinking: str
+    type: Literal["thinking", "reasoning", "redacted_thinking"]
+    thinking: str | list[Any] | None = None
+    text: str | None = None
+
+
+class RefusalPart(Echoed):
+    type: Literal["refusal"]
+    refusal: str
 
 
 class ImageUrl(Echoed):
@@ -54,14 +60,18 @@ class FilePart(Echoed):
     file: FileContent
 
 
-Part = Annotated[TextPart | ThinkingPart | ImagePart | FilePart, Field(discriminator="type")]
+Part = Annotated[
+    TextPart | ThinkingPart | RefusalPart | ImagePart | FilePart, Field(discriminator="type")
+]
 
 
 class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[Part], Field(fail_fast=True)] | Json | None = None
     tool_calls: Annotated[list[Json], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
+    is_error: bool | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     function_call: None = None
