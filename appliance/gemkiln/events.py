@@ -187,10 +187,17 @@ class Filling:
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    """Requests that have a slot, and those that wait for one."""
+    """Requests that run, and those that wait for a slot or for room in the KV cache.
+
+    `cache_in_use` is the share of that cache that running requests hold, and `cache_filled` counts
+    remembered prefixes too. `set_backs` is how often a request has had to give up its pages.
+    """
 
     running: int
     waiting: int
+    cache_in_use: float = field(default=0.0, compare=False)
+    cache_filled: float = field(default=0.0, compare=False)
+    set_backs: int = field(default=0, compare=False)
 
 
 Event = Progress | Step | Delta | Reply

@@ -55,8 +55,8 @@ def test_closing_a_stream_ends_its_work_within_a_step(bundles):
         endless.close()
         permits.release(100)
         assert list(waiting)[-1].text == "a"
-    first = scripted.segments[0].table
-    assert sum(isinstance(s, CanvasPass) and s.table is first for s in scripted.segments) <= 2
+    first = scripted.segments[0].sequence
+    assert sum(isinstance(s, CanvasPass) and s.sequence is first for s in scripted.segments) <= 2
 
 
 def test_another_thread_may_close_a_stream_while_the_model_runs(appliance):

@@ -1,10 +1,10 @@
 import pytest
 from PIL import Image
 
-from gemkiln import Appliance, Step
+from gemkiln import Appliance, RawPrompt, Step
 from gemkiln.runner.segments import Chunk
 from gemkiln_export.generated.tokenizer import MARKER_IDS
-from tests.support.scripted import Watched
+from tests.support.scripted import Watched, saying
 from tests.support.small_models import picture, prompt_of
 
 SHORT = {"max_tokens": 16, "max_steps": 2, "seed": 1, "image_tokens": 70}
@@ -91,3 +91,49 @@ def test_a_pictures_features_serve_other_prompts_until_newer_ones_crowd_them_out
             ask(appliance, [said("system", str(turn)), said("user", "?")], [picture(9, 9, seed)])
             computed.append(len(appliance.pictures))
     assert computed == [1, 2, 2, 3, 3, 4]
+
+
+def test_unrelated_prompts_displace_a_costly_conversation_only_once_it_is_old(bundles):
+    history = [said("user", prompt_of(4000))]
+    with saying(bundles(), "Yes.", context=8192, slots=1) as appliance:
+
+        def cached_after(others):
+            for n in others:
+                appliance.chat(f"{n} {prompt_of(200, n)}")
+            history.extend([said("assistant", "Yes."), said("user", "Why?")])
+            return appliance.chat(history).stats.cached_tokens
+
+        appliance.chat(history)
+        assert cached_after(range(30)) == 4000
+        assert cached_after(range(30, 60)) == 4025
+        assert cached_after(range(60, 400)) < 20
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_tool_loop_among_other_users_encodes_only_what_is_new_at_each_turn(thinking):
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    history = [said("system", prompt_of(300)), said("user", "Go")]
+    with saying("starter", "Yes.", context=16_384, slots=1) as appliance:
+        before = appliance.chat(history, tools=tools, thinking=thinking).stats
+        for turn in range(25):
+            call = {"id": f"c{turn}", "function": {"name": "look", "arguments": {"n": turn}}}
+            history += [
+                said("assistant", "") | {"tool_calls": [call]},
+                said("tool", prompt_of(300, turn)) | {"tool_call_id": call["id"]},
+            ]
+            for other in range(3):
+                appliance.chat(f"{turn} {other} {prompt_of(150, turn)}")
+            stats = appliance.chat(history, tools=tools, thinking=thinking).stats
+            assert stats.cached_tokens >= before.prompt_tokens - 10 * thinking
+            before = stats
+
+
+def test_a_reply_that_the_next_prompt_spells_as_it_was_written_is_not_encoded_again(bundles):
+    options = {"seed": 0, "ignore_eos": True, "logprobs": True}
+    with Appliance(bundles()) as appliance:
+        first = appliance.chat("Hi", mode="autoregressive", max_tokens=200, **options)
+        longer = RawPrompt([*first.prompt_ids, *first.token_ids, 70, 71])
+        warm = appliance.chat(longer, max_tokens=5, **options)
+    with Appliance(bundles()) as appliance:
+        assert appliance.chat(longer, max_tokens=5, **options).logprobs == warm.logprobs
+    assert warm.stats.cached_tokens == len(first.prompt_ids) + 199

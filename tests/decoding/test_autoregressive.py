@@ -118,7 +118,7 @@ def test_a_seed_gives_one_reply_with_a_cached_prompt_and_in_company(app):
     app.running.set()
     same, other, denoised = (list(stream)[-1] for stream in streams)
     assert same.token_ids == alone.token_ids != other.token_ids
-    assert same.stats.cached_tokens == denoised.stats.cached_tokens == 63
+    assert (same.stats.cached_tokens, denoised.stats.cached_tokens) == (63, 64)
     assert any({Round, CanvasPass} <= set(map(type, batch)) for batch in app.batches)
 
 

@@ -76,11 +76,11 @@ def test_a_long_prompt_holds_up_neither_a_running_reply_nor_a_short_prompt(bundl
         )
         assert list(second)[-1].stats.seconds < list(first)[-1].stats.seconds
         running.close()
-    table = appliance.batches[0][0].table
+    sequence = appliance.batches[0][0].sequence
     shared = [batch for batch in appliance.batches if len(batch) > 1][:-1]
     assert len(shared) >= 2000 / 100
     for batch in shared:
-        assert batch[0].table is table
+        assert batch[0].sequence is sequence
         room = 50 if isinstance(batch[0], CanvasPass) else 100
         assert sum(len(s.ids) for s in batch if isinstance(s, Chunk)) <= room
 

@@ -81,9 +81,10 @@ def test_a_cgroup_above_the_process_bounds_it(
 
 
 def test_more_memory_buys_context_then_slots_then_the_rest_of_the_context():
-    plans = [Q4.within(size * GB // 10) for size in range(150, 1200)]
+    sizes = [*range(150, 350), *range(350, 1200, 50)]
+    plans = [Q4.within(size * GB // 10) for size in sizes]
     assert plans[0] is None
-    assert all(plan.total <= (150 + n) * GB // 10 for n, plan in enumerate(plans) if plan)
+    assert all(not p or p.total <= n * GB // 10 for n, p in zip(sizes, plans, strict=True))
     shapes = list(dict.fromkeys((plan.context, plan.slots) for plan in plans if plan))
     assert shapes == [
         *((2**n, 1) for n in range(11, 16)),
@@ -94,7 +95,7 @@ def test_more_memory_buys_context_then_slots_then_the_rest_of_the_context():
 
 def test_what_is_asked_for_is_kept_or_refused_with_what_would_fit():
     plan = Q4.fitted(30 * GB, 200_000, None)
-    assert (plan.context, plan.slots) == (200_000, 1)
+    assert (plan.context, plan.slots) == (200_000, 4)
     assert Q4.fitted(30 * GB, None, 7).slots == 7
     with pytest.raises(GemkilnError, match=r"context of 262,144 in 3 slots.* 22\.0 GB") as refusal:
         Q4.fitted(22 * GB, 262_144, 3)
@@ -102,6 +103,31 @@ def test_what_is_asked_for_is_kept_or_refused_with_what_would_fit():
         re.search(r"What fits is a context of ([\d,]+)", str(refusal.value))[1].replace(",", "")
     )
     assert Q4.fitted(22 * GB, fitting, 1).total <= 22 * GB < replace(Q4, context=2 * fitting).total
+
+
+def test_spare_memory_grows_the_pool_until_every_slot_can_fill_the_context():
+    plans = [Q4.fitted(size * GB, 65_536, 4) for size in range(21, 40)]
+    for kind in ("sliding", "global"):
+        counts = [plan.pages[kind] for plan in plans]
+        assert counts == sorted(counts)
+        assert len(set(counts)) > 5
+    assert plans[0].pages["global"] < 1.1 * 65_536 / 64
+    assert plans[-1].pages["global"] == 4 * 65_536 / 64 + 1
+
+
+def test_the_workspace_stops_growing_with_the_slots():
+    assert replace(Q4, slots=8).workspace == replace(Q4, slots=500).workspace
+
+
+def test_preparing_requests_is_in_the_plan_and_in_its_refusal(bundles):
+    with Appliance(bundles(), memory_gb=8) as appliance:
+        plan = appliance._plan
+    assert (
+        appliance.planned_memory - replace(plan, preparation=0).total
+        == (8 * GB - plan.weights) // 6
+    )
+    with pytest.raises(GemkilnError, match=r"\d MB for preparing requests"):
+        Appliance(bundles(), memory_gb=0.01)
 
 
 def test_only_global_layers_grow_with_the_context():

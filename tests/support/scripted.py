@@ -44,7 +44,7 @@ def dictation(said):
     starts = {}
 
     def script(canvas):
-        start = starts.setdefault(canvas.table, canvas.start)
+        start = starts.setdefault(canvas.sequence, canvas.start)
         return certain(reply[canvas.start - start :][: len(canvas.ids)])
 
     return script
@@ -125,5 +125,5 @@ class Stepped(Scripted):
         """What was encoded for each request, as text."""
         texts = {}
         for chunk in (s for s in self.segments if not isinstance(s, CanvasPass)):
-            texts[chunk.table] = texts.get(chunk.table, "") + "".join(self.spell(chunk.ids))
+            texts[chunk.sequence] = texts.get(chunk.sequence, "") + "".join(self.spell(chunk.ids))
         return list(texts.values())

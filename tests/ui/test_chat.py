@@ -78,7 +78,7 @@ def test_retry_and_edit_keep_every_version(page, chatting, bundles):
     replies = {}
 
     def script(canvas):
-        number = replies.setdefault(canvas.table, len(replies) + 1)
+        number = replies.setdefault(canvas.sequence, len(replies) + 1)
         return certain(tokens(f"Reply {number}<turn|>" + "<pad>" * 8))
 
     chat = chatting(Scripted(bundles(), script))

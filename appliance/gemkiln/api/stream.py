@@ -27,6 +27,7 @@ class Stream(Iterator[Event], AsyncIterator[Event]):
 
     def __next__(self) -> Event:
         try:
+            self._scheduler.check_process()
             if event := self._checked(None if self._job.cancelled else self._job.events.get()):
                 return event
             raise StopIteration
@@ -36,6 +37,7 @@ class Stream(Iterator[Event], AsyncIterator[Event]):
 
     async def __anext__(self) -> Event:
         try:
+            self._scheduler.check_process()
             if event := self._checked(None if self._job.cancelled else await self._arrival()):
                 return event
             raise StopAsyncIteration

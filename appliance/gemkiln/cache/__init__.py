@@ -1,1 +1,1 @@
-"""The KV cache: its pages, remembered prefixes, and its buffers on the device."""
+"""The KV cache: one pool of pages, each sequence's state, remembered prefixes, and buffers."""

@@ -5,27 +5,27 @@ from typing import Any
 
 from gemkiln.backends.engine import Engine
 from gemkiln.bundle import contract
-from gemkiln.bundle.model import LayerKind, TextModel
+from gemkiln.bundle.model import TextModel
 
 
 class CacheBuffers:
     def __init__(
         self,
         text: TextModel,
-        pages: Mapping[LayerKind, int],
+        pages: Mapping[str, int],
         element: contract.Element,
         engine: Engine,
     ) -> None:
         self.element = element
         self.buffers: dict[str, Any] = {}
-        self._kinds: dict[str, LayerKind] = {}
+        self._kinds: dict[str, str] = {}
         for index, layer in enumerate(text.layers):
             for port in contract.cache_ports(index, layer, self.element):
                 shape = (pages[layer.kind], *map(int, port.shape[1:]))
                 self.buffers[port.name] = engine.reserve(shape, self.element)
                 self._kinds[port.name] = layer.kind
 
-    def copy_page(self, kind: LayerKind, source: int, target: int) -> None:
+    def copy_page(self, kind: str, source: int, target: int) -> None:
         for name, buffer in self.buffers.items():
             if self._kinds[name] == kind:
                 buffer[target] = buffer[source]

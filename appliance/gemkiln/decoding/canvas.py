@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gemkiln.backends.tensors import Tensor
 from gemkiln.bundle.model import Denoising, Model
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.prompt.gaps import GAP
 from gemkiln.errors import GemkilnError
 from gemkiln.events import CanvasStats, Step
@@ -85,7 +85,7 @@ class Canvas:
         self.draft: list[int] = []
         self.outcome: CanvasStats | None = None
 
-    def next_pass(self, table: PageTable) -> CanvasPass:
+    def next_pass(self, sequence: SequenceState) -> CanvasPass:
         temperature = scheduled_temperature(self._settings, self._step)
         counters = noise.counters(
             self._options.seed, "draw", self._step, self._positions, retry=self._retry
@@ -101,7 +101,7 @@ class Canvas:
             wants_soft_embedding=self._step < self._settings.max_steps,
         )
         start = self._positions.start
-        return CanvasPass(table, start, self._ids, self._soft_embedding, self._gaps, sampling)
+        return CanvasPass(sequence, start, self._ids, self._soft_embedding, self._gaps, sampling)
 
     def advance(self, samples: Samples) -> Step:
         require_numbers(np.isfinite(samples.entropy).all())

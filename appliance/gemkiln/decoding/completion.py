@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.grammars.guide import Guide
 from gemkiln.chat.reply.channels import PlainText
 from gemkiln.chat.reply.logprobs import EveryLogprob, Logprobs
@@ -34,8 +34,8 @@ class Completion(Generation):
         if scored:  # a position from the prefix cache has no logits
             self.keys = self.keys[:0]
 
-    def next_chunk(self, table: PageTable, length: int) -> Chunk:
-        return replace(super().next_chunk(table, length), wants_logits=self._scores is not None)
+    def next_chunk(self, sequence: SequenceState, length: int) -> Chunk:
+        return replace(super().next_chunk(sequence, length), wants_logits=self._scores is not None)
 
     def finish_chunk(self, chunk: Chunk, finite: Outcome) -> list[Event]:
         if not isinstance(finite, ChunkLogits):

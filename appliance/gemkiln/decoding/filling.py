@@ -1,7 +1,7 @@
 """Denoises the gaps of one canvas together, around its pinned tokens."""
 
 from gemkiln.bundle.vocabulary import Vocabulary
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.prompt.gaps import GappedCanvas
 from gemkiln.decoding.canvas import Canvas
 from gemkiln.decoding.task import Request, Task
@@ -17,8 +17,8 @@ class Fill(Task):
         self._canvas = Canvas(0, len(self._ids), self._model, self._options, given=text.tokens)
         self._steps: list[Step] = []
 
-    def next_pass(self, table: PageTable) -> CanvasPass:
-        return self._canvas.next_pass(table)
+    def next_pass(self, sequence: SequenceState) -> CanvasPass:
+        return self._canvas.next_pass(sequence)
 
     def finish_pass(self, outcome: Outcome) -> list[Filling]:
         assert isinstance(outcome, Samples)

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.grammars.guide import Guide
 from gemkiln.chat.reply.channels import ChannelSplitter
 from gemkiln.chat.reply.logprobs import Logprobs
@@ -51,11 +51,11 @@ class Generation(Task):
         self._blank_steps = 0
         self._first_text: float | None = None
 
-    def next_pass(self, table: PageTable) -> CanvasPass | Round:
+    def next_pass(self, sequence: SequenceState) -> CanvasPass | Round:
         if self._canvas:
-            return self._canvas.next_pass(table)
+            return self._canvas.next_pass(sequence)
         room = self._limit - len(self._writer.token_ids)
-        return self._rounds.next_round(table, self._encoded, self._ids[-1], room)
+        return self._rounds.next_round(sequence, self._encoded, self._ids[-1], room)
 
     def finish_pass(self, outcome: Outcome) -> list[Event]:
         if isinstance(outcome, RoundResult):

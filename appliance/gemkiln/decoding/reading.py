@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.prompt.questions import AnswerSheet, Questions
 from gemkiln.decoding.canvas import Canvas, require_numbers
 from gemkiln.decoding.task import Request, Task
@@ -18,9 +18,9 @@ class Read(Task):
         self._questions = questions
         self._sheet = sheet
 
-    def next_pass(self, table: PageTable) -> CanvasPass:
+    def next_pass(self, sequence: SequenceState) -> CanvasPass:
         canvas = Canvas(0, len(self._ids), self._model, self._options, given=self._sheet.tokens)
-        return replace(canvas.next_pass(table), wanted=Labels(self._sheet.letters))
+        return replace(canvas.next_pass(sequence), wanted=Labels(self._sheet.letters))
 
     def finish_pass(self, outcome: Outcome) -> list[Reading]:
         assert isinstance(outcome, np.ndarray)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.grammars.guide import Guide
 from gemkiln.decoding.penalties import PENALTY_OPTIONS, Penalties
 from gemkiln.events import DraftStats
@@ -38,13 +38,12 @@ class Rounds:
             accepted=self._accepted,
         )
 
-    def next_round(self, table: PageTable, start: int, token: int, room: int) -> Round:
+    def next_round(self, sequence: SequenceState, start: int, token: int, room: int) -> Round:
         """`room` is how many tokens the reply may still take."""
         most = min(self._most or 0, max(room - 1, 0))
-        table.prepare(start, start + 1 + most)
         redraw = self._penalties.draw if self._penalties else None
         return Round(
-            table, start, token, self._draw_settings, most, self._adaptive, self._masks, redraw
+            sequence, start, token, self._draw_settings, most, self._adaptive, self._masks, redraw
         )
 
     def count(self, drawn: RoundResult, taken: int) -> None:

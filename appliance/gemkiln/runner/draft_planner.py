@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from weakref import WeakKeyDictionary
 
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 
 # What is assumed at first: the acceptance reported for Gemma 4, and a draft's share on a CPU.
 USUAL_CHANCE, USUAL_SHARE = 0.7, 0.3
@@ -58,10 +58,10 @@ class Times:
 
 class DraftPlanner:
     def __init__(self) -> None:
-        self._acceptance: WeakKeyDictionary[PageTable, Acceptance] = WeakKeyDictionary()
+        self._acceptance: WeakKeyDictionary[SequenceState, Acceptance] = WeakKeyDictionary()
         self._times: defaultdict[int, Times] = defaultdict(Times)
 
-    def choose(self, sequence: PageTable, most: int, rounds: int, other_rows: int) -> int:
+    def choose(self, sequence: SequenceState, most: int, rounds: int, other_rows: int) -> int:
         """For one of a batch's `rounds`. Beside `other_rows` of any kind, a draft matters less."""
         times = self._times[rounds]
         chance = self._acceptance.get(sequence, Acceptance()).chance
@@ -70,7 +70,7 @@ class DraftPlanner:
             return count
         return 0 if times.streak > 0 else max(count, min(1, most))
 
-    def note_round(self, sequence: PageTable, drafted: int, accepted: int) -> None:
+    def note_round(self, sequence: SequenceState, drafted: int, accepted: int) -> None:
         seen = self._acceptance.setdefault(sequence, Acceptance())
         seen.hits = KEPT * seen.hits + accepted
         seen.misses = KEPT * seen.misses + (accepted < drafted)

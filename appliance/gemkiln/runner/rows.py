@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import NO_PAGE, RowKind
 from gemkiln.bundle.model import LayerKind, TextModel
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.runner.segments import CanvasPass, Chunk, Rows
 
 RowData = dict[str, NDArray[np.int32]]
@@ -23,12 +23,12 @@ def pack_rows(segments: Sequence[Rows], text: TextModel) -> RowData:
     ]
     packed = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     for kind in text.kinds:
-        packed[contract.page_table(kind)] = stack_tables([s.table for s in segments], kind)
+        packed[contract.page_table(kind)] = stack_tables([s.sequence for s in segments], kind)
     return packed
 
 
-def stack_tables(tables: Sequence[PageTable], kind: LayerKind) -> NDArray[np.int32]:
-    listed = [table.pages[kind] for table in tables]
+def stack_tables(sequences: Sequence[SequenceState], kind: LayerKind) -> NDArray[np.int32]:
+    listed = [sequence.pages(kind) for sequence in sequences]
     slots = max(map(len, listed))
     return np.array([pages + [NO_PAGE] * (slots - len(pages)) for pages in listed], np.int32)
 

@@ -12,7 +12,6 @@ from gemkiln.backends.tensors import Tensor
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import BACKBONE_FILE, VISION_FILE
-from gemkiln.bundle.model import LayerKind
 from gemkiln.cache.buffers import CacheBuffers
 from gemkiln.media.image_grid import Picture
 from gemkiln.options import MOST_DRAFTS
@@ -43,7 +42,7 @@ class RunnerPlan(Protocol):
     def cache_element(self) -> contract.Element: ...
 
     @property
-    def pages(self) -> dict[LayerKind, int]: ...
+    def pages(self) -> dict[str, int]: ...
 
     @property
     def sampled_rows(self) -> int: ...
@@ -126,7 +125,7 @@ class Runner:
         feeds = {"pixels": pixels, "patch_positions": positions}
         return self._vision.run(feeds, tokens=picture.grid.tokens)[0]
 
-    def copy_page(self, kind: LayerKind, source: int, target: int) -> None:
+    def copy_page(self, kind: str, source: int, target: int) -> None:
         self._cache.copy_page(kind, source, target)
 
     def interrupt(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.backends.tensors import Tensor
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.media.image_grid import ImageSpan
 
 
@@ -15,11 +15,15 @@ from gemkiln.media.image_grid import ImageSpan
 class Chunk:
     """Tokens that are encoded into the cache: part of a prompt, a finished canvas, or a round."""
 
-    table: PageTable
+    sequence: SequenceState
     start: int
     ids: NDArray[np.int32]
     images: tuple[ImageSpan, ...] = ()
     wants_logits: bool = False
+
+    @property
+    def written_end(self) -> int:
+        return self.start + len(self.ids)
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,16 @@ class CanvasPass:
     The head runs on the `chosen` rows, and the soft embedding is theirs.
     """
 
-    table: PageTable
+    sequence: SequenceState
     start: int
     ids: NDArray[np.int32]
     soft_embedding: Tensor | None
     chosen: NDArray[np.intp]
     wanted: Sampling | Labels
+
+    @property
+    def written_end(self) -> int:
+        return self.start
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class Round:
     An `adaptive` round has as many drafts as pay, up to `most_drafts`.
     """
 
-    table: PageTable
+    sequence: SequenceState
     start: int
     token: int
     draw_settings: DrawSettings
@@ -87,6 +95,10 @@ class Round:
     masks: Callable[[Sequence[int]], NDArray[np.int32]] | None = None
     # Draws in the head's place, for a request with penalties.
     redraw: Redraw | None = None
+
+    @property
+    def written_end(self) -> int:
+        return self.start + 1 + self.most_drafts
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Speculation:
         def count(round_: Round) -> int:
             if not round_.adaptive:
                 return round_.most_drafts
-            return self.planner.choose(round_.table, round_.most_drafts, len(rounds), other_rows)
+            return self.planner.choose(round_.sequence, round_.most_drafts, len(rounds), other_rows)
 
         drafts: dict[Round, list[int]] = {}
         if self.drafter and rounds:
@@ -50,7 +50,7 @@ class Speculation:
         for round_, masks in self._masks.items():
             del drafts[round_][len(masks) - 1 :]  # forbidden, so not worth a row
         return [
-            Chunk(s.table, s.start, np.array([s.token, *drafts[s]], np.int32))
+            Chunk(s.sequence, s.start, np.array([s.token, *drafts[s]], np.int32))
             if isinstance(s, Round)
             else s
             for s in segments
@@ -71,9 +71,9 @@ class Speculation:
         for index, rows in enumerate(batch):
             if isinstance(rows, Chunk):
                 kept = len(outcomes[index].tokens if index in outcomes else rows.ids)
-                self.drafter.observe(rows.table, rows.start, states[index][:kept])
+                self.drafter.observe(rows.sequence, rows.start, states[index][:kept])
         for index, drawn in outcomes.items():
-            self.planner.note_round(batch[index].table, drawn.drafted, len(drawn.tokens) - 1)
+            self.planner.note_round(batch[index].sequence, drawn.drafted, len(drawn.tokens) - 1)
         if len(rounds) == len(segments):
             seconds = time.perf_counter() - self._started
             self.planner.note_batch([drawn.drafted for drawn in outcomes.values()], seconds)

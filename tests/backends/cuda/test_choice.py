@@ -147,22 +147,25 @@ def test_a_discrete_gpu_is_planned_by_its_own_memory(emulated, bundle, monkeypat
     with Appliance(bundle, context=128) as app:
         assert 30 * GB < app.planned_memory < 32 * GB
     host[0] = Memory(8 * GB, GB)
-    with pytest.raises(GemkilnError, match=r"1\.5 GB of the system's, and 1\.0 GB is available"):
+    with pytest.raises(GemkilnError, match=r"1\.9 GB of the system's, and 1\.0 GB is available"):
         Appliance(bundle)
     own[0] = Memory(40 * GB, 25 * GB)
     with pytest.raises(GemkilnError, match=r"25\.0 GB of GPU memory is available"):
         Appliance(bundle)
 
 
-@pytest.mark.parametrize("precision, slots", [("q4", 4), ("q8", 1)])
-def test_the_26b_and_its_drafter_fit_a_40_gb_a100(precision, slots):
+@pytest.mark.parametrize("precision, context, slots", [("q4", 262_144, 10), ("q8", 32_768, 1)])
+def test_the_26b_and_its_drafter_fit_a_40_gb_a100_and_a_spark(precision, context, slots):
     drafter = generated_drafter(FULL_SIZE_DRAFTER)
     size = bundle_size(FULL_SIZE, precision, "cuda")
     size += plan_drafter(drafter, FULL_SIZE.text, precision, Element.BFLOAT16, "cuda").size
     least = fitting.least_plan(FULL_SIZE, size, precision, "cuda")
     plan = least.fitted(40 * GB, None, None)
-    assert plan.context >= 32_768
+    assert plan.context >= context
     assert plan.slots >= slots
+    spark = replace(least, unified=True, preparation=4 * GIB).fitted(115 * GB, None, None)
+    assert spark.context == 262_144
+    assert spark.slots >= (64 if precision == "q4" else 32)
     bodies = replace(least, kernels=()).fitted(40 * GB, None, None)
     assert bodies.context * bodies.slots < plan.context * plan.slots
     with pytest.raises(GemkilnError, match="without its kernel"):

@@ -121,7 +121,7 @@ def seen_by(app, round_):
     for kind, name in (("sliding", "sliding_attention"), ("global", "full_attention")):
         first = max(0, round_.start - text.window) if kind == "sliding" else 0
         slots, places = divmod(np.arange(first, round_.start), 64)
-        pages = np.array(round_.table.pages[kind])[slots]
+        pages = np.array(round_.sequence.pages(kind))[slots]
         keys, values = (
             as_torch(app.runner._cache.buffers[f"{part}_{text.last_layer(kind)}"])
             for part in ("keys", "values")

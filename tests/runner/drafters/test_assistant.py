@@ -112,7 +112,7 @@ def test_rejected_drafts_are_rolled_back_while_sliding_pages_are_reused(bundles)
         app.runner.speculation.drafter = Guesser(plain, lambda at: at % 11 == 0)
         held, run = [], app.runner.run
         app.runner.run = lambda batch: (
-            held.append(list(batch[0].table.pages["sliding"])),
+            held.append(list(batch[0].sequence.pages("sliding"))),
             run(batch),
         )[1]
         assert app.chat("Hello", draft_tokens=16, **options).token_ids == plain.token_ids

@@ -12,7 +12,7 @@ from gemkiln.bundle.contract import Element
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import DRAFTER_GRAPH_FILE, DRAFTER_MODEL_FILE
 from gemkiln.bundle.model import Assistant
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.runner.next_token_head import draw_feeds
 from gemkiln.runner.rows import stack_tables
 from gemkiln.runner.segments import Round
@@ -32,16 +32,16 @@ class AssistantDrafter:
             retyped=cache != contract.cache_element(bundle.manifest.precision, engine.target),
         )
         # By sequence, the position that comes next and the state before it.
-        self._newest: WeakKeyDictionary[PageTable, tuple[int, Tensor]] = WeakKeyDictionary()
+        self._newest: WeakKeyDictionary[SequenceState, tuple[int, Tensor]] = WeakKeyDictionary()
 
-    def observe(self, sequence: PageTable, start: int, states: Tensor) -> None:
+    def observe(self, sequence: SequenceState, start: int, states: Tensor) -> None:
         self._newest[sequence] = start + len(states), states[-1:].copy()
 
     def propose(self, rounds: Sequence[tuple[Round, int]]) -> list[list[int]]:
         drafts: dict[Round, list[int]] = {round_: [] for round_, _ in rounds}
         states = {}
         for round_, _ in rounds:
-            newest = self._newest.get(round_.table)
+            newest = self._newest.get(round_.sequence)
             if newest and newest[0] == round_.start:
                 states[round_] = newest[1]
         for ahead in range(max((count for _, count in rounds), default=0)):
@@ -70,7 +70,7 @@ class AssistantDrafter:
         for kind in self._kinds:
             first = np.maximum(positions - self._reach[kind], 0)
             feeds[contract.visible(kind)] = np.stack([first, positions], axis=1)
-            feeds[contract.page_table(kind)] = stack_tables([r.table for r in rounds], kind)
+            feeds[contract.page_table(kind)] = stack_tables([r.sequence for r in rounds], kind)
         return self._graph.run(feeds, recurring=True)
 
     def close(self) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from gemkiln.backends.tensors import Tensor
-from gemkiln.cache.pages import PageTable
+from gemkiln.cache.sequence import SequenceState
 from gemkiln.runner.segments import Round
 
 
 class Drafter(Protocol):
-    """A page table stands for its sequence. Whatever is kept under one must hold it weakly."""
+    """Whatever is kept for a sequence must hold it weakly."""
 
-    def observe(self, sequence: PageTable, start: int, states: Tensor) -> None:
+    def observe(self, sequence: SequenceState, start: int, states: Tensor) -> None:
         """Takes the target's final states from `start` on, for tokens that are there to stay.
 
         Those of a cached prefix never come, and a run of positions may come again.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from gemkiln.backends.cuda.engine import CudaEngine, WarmUps
 from gemkiln.backends.cuda.kernel_choice import OPERATORS
@@ -16,6 +17,8 @@ from gemkiln.scheduler.memory.plan import FLOAT_BYTES, SESSION_BYTES, TOKEN_BYTE
 # Allowances, which no dry run can measure: for CUDA's context, code and cuBLAS on the device, and
 # for the same libraries on the host.
 DEVICE_ALLOWANCE, HOST_ALLOWANCE = 1_500_000_000, 1_500_000_000
+# Of the spare memory of a GPU that has its own, which other programs seldom need.
+OWN_MEMORY_SHARE = 0.85
 # Sample's body holds several copies of the logits, so it takes few rows at a time.
 SAMPLED_ROWS, BODY_SAMPLED_ROWS = 1024, 32
 # The most that our attention kernel takes from a graph's arena.
@@ -31,7 +34,12 @@ class CudaPlan(MemoryPlan):
     system's memory, so that the host's part counts too.
     """
 
-    pool: str = "GPU memory"
+    # A GPU reads the weights once for a whole batch, so rows are cheap up to a few thousand.
+    most_slots: ClassVar[int] = 64
+    most_canvas_rows: ClassVar[int] = 2048
+    most_round_rows: ClassVar[int] = 256
+
+    held_against: str = "GPU memory"
     precision: files.Precision = "q4"
     kernels: tuple[str, ...] = OPERATORS
     unified: bool = False
@@ -39,6 +47,10 @@ class CudaPlan(MemoryPlan):
 
     def open_engine(self, threads: int) -> Engine:
         return CudaEngine(self.kernels, self.replayed, self.warm_ups)
+
+    @property
+    def cache_share(self) -> float:
+        return super().cache_share if self.unified else OWN_MEMORY_SHARE
 
     @property
     def replayed(self) -> tuple[str, ...]:
@@ -68,11 +80,11 @@ class CudaPlan(MemoryPlan):
 
     @property
     def host(self) -> int:
-        return HOST_ALLOWANCE + SESSION_BYTES + TOKEN_BYTES * self.model.text.vocabulary
+        return self._host_workspace + self.preparation
 
     @property
     def workspace(self) -> int:
-        return self.buffers + DEVICE_ALLOWANCE + self.unified * self.host
+        return self.buffers + DEVICE_ALLOWANCE + self.unified * self._host_workspace
 
     @property
     def buffers(self) -> int:
@@ -81,6 +93,14 @@ class CudaPlan(MemoryPlan):
         The factors are fitted to a dry run's allocations; benchmarks/cuda_memory.py checks them.
         """
         return self._backbone + self._heads + self._tower + self._between + self._attention_bodies
+
+    @property
+    def _host_workspace(self) -> int:
+        return HOST_ALLOWANCE + SESSION_BYTES + TOKEN_BYTES * self.model.text.vocabulary
+
+    @property
+    def _counted_preparation(self) -> int:
+        return self.unified * self.preparation
 
     @property
     def _drawn_rows(self) -> int:
@@ -130,8 +150,11 @@ class CudaPlan(MemoryPlan):
         pixels = self.patches * 3 * vision.patch_size**2 if vision else 0
         logits = self._drawn_rows * text.vocabulary
         rows = 3 * self.batch_rows + REMEMBERED_IMAGE_TOKENS // 2
+        length = self.model.denoising.canvas_length if self.model.denoising else 1
+        # A canvas that waits for its turn keeps its soft embedding.
+        rows += max(0, self.slots * length - self.canvas_rows)
         if self.cuda_graphs:  # an input and an output for each number of rows
-            rows += (self.slots * self.canvas_rows + self.round_rows**2) // 2
+            rows += (self.canvas_rows**2 // length + self.round_rows**2) // 2
         return 4 * (FLOAT_BYTES * (pixels + logits) + BF16_BYTES * rows * text.width)
 
     @property

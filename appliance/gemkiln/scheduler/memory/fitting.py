@@ -1,6 +1,7 @@
 """Fits a memory plan to the memory that this machine and its GPU have free."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 from rich.filesize import decimal
 
@@ -18,6 +19,11 @@ from gemkiln.errors import GemkilnError
 from gemkiln.scheduler.memory.cuda_plan import CudaPlan
 from gemkiln.scheduler.memory.plan import MemoryPlan
 
+Plan = TypeVar("Plan", bound=MemoryPlan)
+
+# Preparing requests gets a sixth of spare host memory, within these bytes and at most a third.
+LEAST_PREPARATION, MOST_PREPARATION = 768 << 20, 4 << 30
+
 
 def least_plan(model: Model, weights: int, precision: Precision, target: Target) -> MemoryPlan:
     cache = contract.cache_element(precision, target)
@@ -29,16 +35,22 @@ def least_plan(model: Model, weights: int, precision: Precision, target: Target)
 def room_for(plan: MemoryPlan) -> tuple[MemoryPlan, Memory | None]:
     """The plan as it would be on this machine, and the memory for it, if it has the device."""
     if not isinstance(plan, CudaPlan):
-        return plan, measure_memory()
+        return _preparing(plan, (memory := measure_memory()).available - plan.weights), memory
     if isinstance(gpu := gpu_or_error(), NoGpuError):
         return plan, None
     return _on_gpu(plan, gpu)
 
 
-def _on_gpu(plan: CudaPlan, gpu: Gpu) -> tuple[CudaPlan, Memory]:
+def _on_gpu(plan: CudaPlan, gpu: Gpu, given: int | None = None) -> tuple[CudaPlan, Memory]:
     if own := gpu.own_memory():
-        return plan, own
-    return replace(plan, unified=True, pool="memory"), measure_memory()
+        return _preparing(plan, measure_memory().available), own
+    plan, memory = replace(plan, unified=True, held_against="memory"), measure_memory()
+    return _preparing(plan, (given or memory.available) - plan.weights), memory
+
+
+def _preparing(plan: Plan, spare: int) -> Plan:
+    room = min(max(spare // 6, LEAST_PREPARATION), spare // 3, MOST_PREPARATION)
+    return replace(plan, preparation=max(0, room))
 
 
 def fitted_plan(
@@ -56,14 +68,15 @@ def fitted_plan(
     plan = replace(plan, chunk_tokens=chunk_tokens)
     if not isinstance(plan, CudaPlan):
         plan = replace(plan, cache_element=contract.Element.INT8) if cache_bits else plan
-        return plan.fitted(given or measure_memory().available, context, slots)
+        available = given or measure_memory().available
+        return _preparing(plan, available - plan.weights).fitted(available, context, slots)
     if cache_bits:
         raise GemkilnError("There is no 8-bit cache on a GPU. Leave out cache_bits.")
     gpu, experts = cuda.find_gpu(), manifest.precision if bundle.model.text.experts else None
     # Asking for its memory would take such a GPU, and lock the self-test's process out.
     tested = sound_kernels(gpu, experts) if gpu.exclusive else None
     release_pages(bundle.folder)  # before the cache is allocated
-    plan, memory = _on_gpu(plan, gpu)
+    plan, memory = _on_gpu(plan, gpu, given)
     available = given or memory.available
     plan.fitted(available, context, slots)  # the self-test allocates too
     if not plan.unified and plan.host > (host := measure_memory().available):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from rich.filesize import decimal
 
@@ -10,18 +11,20 @@ from gemkiln.backends.cpu.engine import CpuEngine
 from gemkiln.backends.engine import Engine
 from gemkiln.bundle import contract
 from gemkiln.bundle.contract import Element
-from gemkiln.bundle.model import LayerKind, Model
-from gemkiln.cache.pages import pages_needed
+from gemkiln.bundle.model import Model
+from gemkiln.cache.paged_keys import Windows, windows_of
 from gemkiln.errors import GemkilnError
-from gemkiln.options import IMAGE_BUDGETS, MOST_DRAFTS
+from gemkiln.options import IMAGE_BUDGETS, LONGEST_CANVAS, MOST_DRAFTS
 from gemkiln.runner.picture_cache import REMEMBERED_IMAGE_TOKENS
+from gemkiln.scheduler.memory.pool_sizes import PoolSizes
 
 DEFAULT_CHUNK_TOKENS = 512
-MOST_SLOTS = 4
-# Slots are given up to keep this much context, and context below it.
-USUAL_CONTEXT, LEAST_CONTEXT = 32_768, 2048
-# Unless told otherwise, the cache leaves the rest of the spare memory to other programs.
+SLOT_COUNTS = (1, 2, 4, 6, 8, 10, 16, 24, 32, 48, 64)
+# Memory buys the usual context, then the usual slots, then the whole context, then more slots.
+USUAL_CONTEXT, USUAL_SLOTS, LEAST_CONTEXT = 32_768, 4, 2048
+# Of the memory that weights and workspace leave. The rest stays free for other programs.
 CACHE_SHARE = 0.6
+LEAST_PREFIXES, PREFIXES_PER_SLOT = 128, 6
 FLOAT_BYTES = 4
 # The sampler's own limits, in ops/cpu/sample.cc and soft_embedding.cc.
 SAMPLED_ROWS, SOFT_EMBEDDING_SEGMENTS = 256, 16
@@ -31,7 +34,13 @@ SESSION_BYTES, TOKEN_BYTES = 30_000_000, 1050
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """`slots` requests run at once, each with up to `context` tokens."""
+    """Up to `slots` requests run at once, each with up to `context` tokens, from one pool."""
+
+    # On a CPU a batch takes time in proportion to its rows, so a larger one would gain nothing,
+    # and make every reply in it wait longer.
+    most_slots: ClassVar[int] = 4
+    most_canvas_rows: ClassVar[int] = 512
+    most_round_rows: ClassVar[int] = 128
 
     model: Model
     weights: int
@@ -39,16 +48,31 @@ class MemoryPlan:
     chunk_tokens: int = DEFAULT_CHUNK_TOKENS
     context: int = LEAST_CONTEXT
     slots: int = 1
+    # Bytes that the pool may take. It holds one whole context, even if that is more.
+    cache_room: int = 0
+    # Bytes of the host's memory, for requests that are being prepared or wait in the queue.
+    preparation: int = 0
     # What it is held against, as an error names it.
-    pool: str = "memory"
+    held_against: str = "memory"
 
     def open_engine(self, threads: int) -> Engine:
         return CpuEngine(threads)
 
     @property
-    def pages(self) -> dict[LayerKind, int]:
-        longest_chunk = max(self.chunk_tokens, self.picture_rows)
-        return pages_needed(self.model.text, self.context, longest_chunk, self.slots)
+    def windows(self) -> Windows:
+        return windows_of(self.model.text)
+
+    @property
+    def pages(self) -> dict[str, int]:
+        return self._pool.within(self.cache_room)
+
+    @property
+    def cache_share(self) -> float:
+        return CACHE_SHARE
+
+    @property
+    def most_prefixes(self) -> int:
+        return max(LEAST_PREFIXES, PREFIXES_PER_SLOT * self.slots)
 
     @property
     def picture_rows(self) -> int:
@@ -61,15 +85,25 @@ class MemoryPlan:
 
     @property
     def canvas_rows(self) -> int:
-        return self.slots * self.model.denoising.canvas_length if self.model.denoising else 0
+        """Of a batch, with canvases of the model's own length."""
+        length = self.model.denoising.canvas_length if self.model.denoising else 0
+        return min(self.slots * length, self.most_canvas_rows)
+
+    @property
+    def canvas_room(self) -> int:
+        """The rows that a batch's canvases share, whatever their lengths."""
+        return min(max(self.canvas_rows, LONGEST_CANVAS), self.most_canvas_rows)
 
     @property
     def round_rows(self) -> int:
-        return self.slots * (MOST_DRAFTS + 1)
+        return min(self.slots * (MOST_DRAFTS + 1), self.most_round_rows)
 
     @property
     def batch_rows(self) -> int:
-        return max(self.canvas_rows, self.round_rows) + self.chunk_tokens + self.picture_rows
+        """A request has one kind of row in a batch, so a few slots cannot bring every kind."""
+        canvases = max(self.canvas_rows, LONGEST_CANVAS) if self.model.denoising else 0
+        kinds = sorted([canvases, self.round_rows, self.chunk_tokens, self.picture_rows])
+        return sum(kinds[-self.slots :])
 
     @property
     def sampled_rows(self) -> int:
@@ -78,11 +112,7 @@ class MemoryPlan:
 
     @property
     def cache(self) -> int:
-        pages = self.pages
-        return sum(
-            pages[layer.kind] * contract.page_bytes(layer, self.cache_element)
-            for layer in self.model.text.layers
-        )
+        return self._pool.bytes_of(self.pages)
 
     @property
     def workspace(self) -> int:
@@ -108,13 +138,17 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.workspace
+        return self.weights + self.cache + self.workspace + self._counted_preparation
 
     def describe(self) -> str:
-        return (
-            f"{decimal(self.total)} for {self.describe_shape()}: {decimal(self.weights)} of "
-            f"weights, {decimal(self.cache)} of cache and {decimal(self.workspace)} of workspace"
-        )
+        parts = {
+            "of weights": self.weights,
+            "of cache": self.cache,
+            "of workspace": self.workspace,
+            "for preparing requests": self._counted_preparation,
+        }
+        *some, last = (f"{decimal(size)} {name}" for name, size in parts.items() if size)
+        return f"{decimal(self.total)} for {self.describe_shape()}: {', '.join(some)} and {last}"
 
     def describe_shape(self) -> str:
         return f"a context of {self.context:,} in {self.slots} slot{'s' * (self.slots != 1)}"
@@ -123,11 +157,12 @@ class MemoryPlan:
         self, available: int, context: int | None = None, slots: int | None = None
     ) -> "MemoryPlan | None":
         """The most generous plan that fits, choosing whatever is not given."""
-        *roomy, least = self._choices(context, slots)
-        for plan in roomy:
-            if plan.cache <= CACHE_SHARE * (available - plan.weights - plan.workspace):
-                return plan
-        return least if least.total <= available else None
+        for plan in self._choices(context, slots):
+            room = int(self.cache_share * (available - plan.total + plan.cache))
+            if plan._pool.usual_bytes <= room:
+                break
+        plan = replace(plan, cache_room=room)
+        return plan if plan.total <= available else None
 
     def largest(self, available: int) -> "MemoryPlan | None":
         return next((plan for plan in self._choices(None, 1) if plan.total <= available), None)
@@ -143,21 +178,33 @@ class MemoryPlan:
             else "No context fits: close other programs, or use a bundle of lower precision."
         )
         raise GemkilnError(
-            f"This model needs {least.describe()}, and {decimal(available)} of {self.pool} is "
-            f"available. {remedy}"
+            f"This model needs {least.describe()}, and {decimal(available)} of "
+            f"{self.held_against} is available. {remedy}"
         )
 
     def _choices(self, context: int | None, slots: int | None) -> Iterator["MemoryPlan"]:
-        """From the most generous to the least."""
-        plan = replace(
-            self, context=context or self.model.text.max_context, slots=slots or MOST_SLOTS
-        )
+        """From the most generous to the least, each with its smallest pool."""
+        context_now = context or self.model.text.max_context
+        counts = [slots] if slots else [n for n in SLOT_COUNTS if n <= self.most_slots]
         while True:
-            yield plan
-            may_shorten = not context and plan.context > LEAST_CONTEXT
-            if not slots and plan.slots > 1 and not (may_shorten and plan.context > USUAL_CONTEXT):
-                plan = replace(plan, slots=plan.slots // 2)
+            yield replace(self, context=context_now, slots=counts[-1], cache_room=0)
+            may_shorten = not context and context_now > LEAST_CONTEXT
+            shortens_first = may_shorten and context_now > USUAL_CONTEXT
+            if len(counts) > 1 and (counts[-1] > USUAL_SLOTS or not shortens_first):
+                counts.pop()
             elif may_shorten:
-                plan = replace(plan, context=max(LEAST_CONTEXT, plan.context // 2))
+                context_now = max(LEAST_CONTEXT, context_now // 2)
             else:
                 return
+
+    @property
+    def _counted_preparation(self) -> int:
+        return self.preparation
+
+    @property
+    def _pool(self) -> PoolSizes:
+        page_bytes = dict.fromkeys(self.windows, 0)
+        for layer in self.model.text.layers:
+            page_bytes[layer.kind] += contract.page_bytes(layer, self.cache_element)
+        step = max(self.chunk_tokens, self.picture_rows, MOST_DRAFTS + 1)
+        return PoolSizes(self.windows, page_bytes, self.context, self.slots, step)
