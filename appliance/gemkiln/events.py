@@ -94,6 +94,8 @@ class Stats:
     first_text_seconds: float | None = None
     canvases: list[CanvasStats]
     drafts: DraftStats = field(default_factory=DraftStats)
+    # A sentence for each call that does not fit the parameters of its tool.
+    misfits: list[str] = field(default_factory=list)
 
     @property
     def acceptance_length(self) -> float | None:
@@ -158,7 +160,7 @@ class Reply:
             line += " Cut off at the token or context limit."
         if not all(canvas.settled for canvas in stats.canvases):
             line += " A canvas did not settle and may be garbled: allow more steps or ask again."
-        return line
+        return " ".join([line, *stats.misfits])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -134,11 +134,9 @@ class Options(BaseModel):
         return self.tool_choice not in ("auto", "none")
 
     @property
-    def is_guided(self) -> bool:
-        """Whether the reply is held to a grammar."""
-        strict = any(tool["function"].get("strict") for tool in self.tools)
-        limited = strict or self.tool_choice != "auto" or not self.parallel_tool_calls
-        return self.json_schema is not None or (bool(self.tools) and limited)
+    def has_reply_grammar(self) -> bool:
+        """Whether a grammar holds the whole reply, and not only any calls in it."""
+        return self.json_schema is not None or (bool(self.tools) and self.tool_choice != "auto")
 
     def for_model(self, modes: Sequence[Mode], *, has_drafter: bool) -> Self:
         """With the mode settled. An option that would have no effect is refused."""
@@ -156,7 +154,7 @@ class Options(BaseModel):
                     f"Leave it out, or use mode='{only}'.",
                     param=name,
                 )
-        if self.draft_tokens and mode == "diffusion" and not self.is_guided:
+        if self.draft_tokens and mode == "diffusion" and not (self.tools or self.has_reply_grammar):
             raise RequestError(
                 "draft_tokens needs mode='autoregressive'. Set that, or leave it out.",
                 param="draft_tokens",

@@ -21,8 +21,8 @@ from gemkiln.api.stream import Stream, awaited_result, result_of
 from gemkiln.backends.choice import device_reason, target_for
 from gemkiln.backends.machine import usable_cores
 from gemkiln.bundle.folder import Bundle
-from gemkiln.chat.grammars.guide import Guide, Guides
-from gemkiln.chat.grammars.reply_grammar import reply_grammar, value_grammar
+from gemkiln.chat.grammars.choice import reply_guide, value_guide
+from gemkiln.chat.grammars.guide import Guides
 from gemkiln.chat.prompt.builder import PromptBuilder
 from gemkiln.chat.prompt.gaps import Parts, read_gaps
 from gemkiln.chat.prompt.prompt import Prompt
@@ -157,7 +157,8 @@ class Appliance:
         if isinstance(prompt, RawPrompt):
             return self._start_completion(prompt, images, options)
         request = self._request(prompt, images, self._options(options))
-        chat_format, guide = self._prompts.chat_format, self._guide(request)
+        chat_format = self._prompts.chat_format
+        guide = reply_guide(self._guides, request.options, chat_format, request.prompt.ids)
         return self._submit(
             Generation(request, chat_format, self.context, guide, has_drafter=self.has_drafter)
         )
@@ -284,7 +285,7 @@ class Appliance:
                 Request(self._bundle.model, built, options, received),
                 self._prompts.chat_format,
                 self.context,
-                None if schema is None else self._guides.start(value_grammar(schema)),
+                None if schema is None else value_guide(self._guides, schema),
                 has_drafter=self.has_drafter,
                 scored=prompt.scored,
             )
@@ -328,17 +329,6 @@ class Appliance:
                 f"Only token ids can be decoded. Give whole numbers from 0 to {size - 1:,}."
             )
         return ids
-
-    def _guide(self, request: Request) -> Guide | None:
-        if not request.options.is_guided:
-            return None
-        if request.options.json_schema is not None:
-            self._guides.start(value_grammar(request.options.json_schema))
-        chat_format = self._prompts.chat_format
-        in_thought = chat_format.ends_in_thought(request.prompt.ids)
-        return self._guides.start(
-            reply_grammar(request.options, chat_format, in_thought=in_thought)
-        )
 
     def _require_canvas(self, call: str) -> None:
         if "diffusion" not in self.modes:

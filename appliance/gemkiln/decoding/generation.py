@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.grammars.guide import Guide
+from gemkiln.chat.reply.bare_calls import BareCalls
 from gemkiln.chat.reply.channels import ChannelSplitter
 from gemkiln.chat.reply.logprobs import Logprobs
 from gemkiln.chat.reply.writer import ReplyWriter
@@ -66,8 +67,12 @@ class Generation(Task):
 
     def _finish_round(self, drawn: RoundResult) -> list[Event]:
         require_numbers(drawn.finite)
-        if self._guide and self._guide.take(drawn.tokens) != drawn.tokens:
-            raise GemkilnError("The reply left its grammar, and was dropped. Ask again.")
+        if self._guide:
+            # A token that was drawn freely may show a bare call, and break it. It is drawn again.
+            was_free, kept = self._guide.is_free, self._guide.take(drawn.tokens)
+            if kept != drawn.tokens and not was_free:
+                raise GemkilnError("The reply left its grammar, and was dropped. Ask again.")
+            drawn = replace(drawn, tokens=kept)
         self._ids += drawn.tokens
         self._encoded += len(drawn.tokens)
         before = len(self._writer.token_ids)
@@ -112,7 +117,11 @@ class Generation(Task):
     def _new_writer(self) -> ReplyWriter:
         options = self._options
         splitter = ChannelSplitter(
-            self._format, self._prompt.ids, thinking=options.thinking, tools=options.tools
+            self._format,
+            self._prompt.ids,
+            thinking=options.thinking,
+            tools=options.tools,
+            bare_calls=BareCalls.of_reply(self._format, options, self._prompt.ids),
         )
         logprobs = (
             Logprobs(self._format.vocabulary, options.top_logprobs) if options.logprobs else None
@@ -124,6 +133,10 @@ class Generation(Task):
         if self._is_blank:
             logging.getLogger("gemkiln").warning("The model's reply is empty. Reword the request.")
         stats = self._stats(len(writer.token_ids), self._first_text, int(self._blank_steps > 0))
+        if self._guide:
+            if finish_reason == "stop":
+                self._guide.leftovers.require_fit(writer.text)
+            stats = replace(stats, misfits=self._guide.leftovers.misfits(writer.calls))
         return Reply(
             text=writer.text,
             thinking=writer.thinking,

@@ -53,4 +53,4 @@ class Rounds:
         self._rounds += 1
         self._with_drafts += drawn.drafted > 0
         self._drafted += drawn.drafted
-        self._accepted += taken - 1
+        self._accepted += max(taken - 1, 0)

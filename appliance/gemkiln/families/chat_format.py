@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -41,6 +41,15 @@ class Call:
         digest = hashlib.sha256(repr((identity, self)).encode()).hexdigest()
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": f"call_{digest[:24]}", "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class CallRules:
+    """Lark rules that define `call`, the text between a call's markers."""
+
+    lines: list[str]
+    # The tools whose parameters they enforce only in part.
+    loose: Collection[str]
 
 
 class ChatFormat(ABC):
@@ -82,8 +91,12 @@ class ChatFormat(ABC):
         """`parts` is the text between a call's markers, cut at each `string_quote`."""
 
     @abstractmethod
-    def call_rules(self, parameters: Mapping[str, Json]) -> list[str]:
-        """Lark rules that define `call`, markers included, for these tools' names and schemas."""
+    def call_rules(self, parameters: Mapping[str, Json], strict: Collection[str]) -> CallRules:
+        """For these tools' names and schemas. One that is `strict` is enforced whole or refused."""
+
+    def call_heads(self, names: Sequence[str]) -> list[str]:
+        """Texts that can only be the beginning of a call of these tools, marker or not."""
+        return []
 
     def ends_in_thought(self, prompt: Sequence[int]) -> bool:
         """Whether the template has opened a thought itself, as Gemma's does after a tool result."""

@@ -13,9 +13,17 @@ BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum
 WIDEST_INTEGER, WIDEST_NUMBER, LONGEST = 9 * 10**18, 10**15, 10**7
 IDLE: tuple[tuple[str, Any], ...] = (
     ("uniqueItems", False),
+    ("not", False),
+    ("minProperties", 0),
     ("propertyNames", {"type": "string"}),
     *(("format", name) for name in ("path", "file-path", "directory-path", "binary", "password")),
 )
+# Keywords that can evaluate items or properties for the schema that they stand in.
+APPLICATORS = {
+    *("allOf", "anyOf", "oneOf", "$ref", "$dynamicRef", "$recursiveRef"),
+    *("if", "contains", "dependencies", "dependentSchemas"),
+}
+UNEVALUATED = {"unevaluatedItems": "items", "unevaluatedProperties": "additionalProperties"}
 
 
 def simplified(schema: Json, what: str) -> Json:
@@ -56,6 +64,9 @@ def _simplified(schema: Json) -> Json:
     for word in ("maxLength", "maxItems"):
         if type(plain.get(word)) in (int, float):
             plain[word] = min(plain[word], LONGEST)
+    if not (plain.keys() & APPLICATORS or isinstance(plain.get("items"), list)):
+        for word in UNEVALUATED.keys() & plain.keys():
+            plain.setdefault(UNEVALUATED[word], plain.pop(word))
     # Only its tag tells a union's members apart, and Pydantic leaves a tag with a default optional.
     match plain:
         case {"oneOf": list(), "discriminator": {"propertyName": str(tag)}}:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from gemkiln import Appliance, RequestError, Step
 from gemkiln.runner.segments import CanvasPass, Round
-from tests.support.scripted import Dictated, Watched, tokens
+from tests.support.scripted import Dictated, Watched, dictation, saying, tokens
 from tests.support.small_models import prompt_of
 from tests.support.tools import ROOT, run
 
@@ -169,12 +169,58 @@ def test_after_a_tool_result_the_open_thought_comes_first(bundles):
     assert (reply.thinking, reply.text) == ("check", '{"name":"Oslo","x":1}')
 
 
+def strict(schema):
+    return {"schema": {"name": "answer", "strict": True, "schema": schema}}
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"name": "n", "strict": True, "schema": {"const": 7}},
+        {"schema": {"const": 7}, "description": "A number."},
+        {"type": "json_schema", "name": "n", "schema": {"const": 7}},
+        {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": 7}}},
+        {"const": 7, "schema": {"const": 8}},
+    ],
+)
+def test_openais_wrappers_are_taken_off(app, wrapped):
+    assert app.chat("Go", schema=wrapped, mode="autoregressive", max_tokens=9).text.strip() == "7"
+
+
+class Tags(BaseModel):
+    tags: set[str]
+
+
+@pytest.mark.parametrize(
+    "schema, fitting, misfit, reason",
+    [
+        (Tags, '{"tags":["a","b"]}', '{"tags":["a","a"]}', r"\$.tags.*non-unique"),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "1.5", "1", "valid under each"),
+        ({"pattern": "^(?!b)", "format": "slug"}, '"a"', '"b"', "does not match"),
+        ({"multipleOf": 0.1, "not": {"const": 0.2}}, "0.3", "0.2", "should not be valid"),
+    ],
+)
+def test_what_no_grammar_enforces_is_checked_afterwards(bundles, schema, fitting, misfit, reason):
+    with saying(bundles(), fitting) as app:
+        assert app.chat("Go", schema=schema).text == fitting
+        app.script = dictation(misfit)
+        with pytest.raises(RequestError, match=reason) as refusal:
+            app.chat("Go", schema=schema)
+    assert refusal.value.code == "schema_mismatch"
+
+
+def test_the_rest_of_such_a_schema_still_guides(app):
+    schema = {"type": "array", "items": {"const": 7}, "minItems": 1, "maxItems": 1}
+    reply = app.chat("Go", schema=schema | {"uniqueItems": True}, mode="autoregressive")
+    assert json.loads(reply.text) == [7]
+
+
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
-        ({"schema": {"type": "string", "pattern": "(?=a)b"}}, "look-around"),
+        (strict({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (strict({"not": {}, "x-guidance": {"lenient": True}}), '"not"'),
+        (strict({"type": "string", "pattern": "(?=a)b"}), "look-around"),
         ({"schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"schema": {"$ref": "elsewhere.json"}}, "elsewhere.json"),
         ({"schema": {"$ref": "#"}}, "no value can fit"),
@@ -193,7 +239,7 @@ def test_what_cannot_be_guaranteed_is_refused_before_any_work(app, options, mess
 LARGEST = """
 import sys, threading
 from gemkiln import Appliance, RequestError
-from gemkiln.chat.grammars.reply_grammar import reply_grammar
+from gemkiln.chat.grammars.choice import reply_guide
 from gemkiln.chat.request.options import read_options
 from gemkiln_export.generated.tokenizer import MARKER_IDS
 from tests.support.scripted import tokens
@@ -203,11 +249,11 @@ def chain(links, through):
     return {"$ref": "#/$defs/0", "$defs": steps | {str(links): {"type": "object"}}}
 
 def ask(schema, forced):
-    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
     options = {"tools": tools, "tool_choice": "f"} if forced else {"schema": schema}
     try:
-        grammar = reply_grammar(read_options(options), app._prompts.chat_format, in_thought=False)
-        app._guides.start(grammar).masks(tokens("<|tool_call>call:f{" if forced else "{"))
+        guide = reply_guide(app._guides, read_options(options), app._prompts.chat_format, [])
+        guide.masks(tokens("<|tool_call>call:f{" if forced else "{"))
         print("ready")
     except RequestError as error:
         print("refused" if "2,000 parts" in str(error) else "explained")

@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from gemkiln import Appliance, RequestError
-from gemkiln.chat.grammars.reply_grammar import reply_grammar
+from gemkiln.chat.grammars.choice import reply_guide
 from gemkiln.chat.reply.channels import ChannelSplitter
 from gemkiln.chat.request.options import read_options
 from gemkiln.families.gemma.declarations import declaration
@@ -80,6 +80,9 @@ def any_schema(chance, depth):
         {"type": "string", "pattern": r"^[^\W][.\w-][\[/].$"},
         tagged("a") | {"anyOf": [{"required": ["n"]}, {"required": []}]},
         {"type": "object", "propertyNames": {"type": "string"}, "uniqueItems": False},
+        {"type": "array", "prefixItems": [{"const": 1}], "unevaluatedItems": False},
+        {"properties": {"a": {"const": 1}}, "unevaluatedProperties": {"type": "boolean"}},
+        {"allOf": [tagged("a"), {"properties": {"n": {"minimum": 3}, "m": {}}, "required": ["n"]}]},
         {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
         {"$ref": "#/$defs/a~1b", "description": "A reference."},
     ]
@@ -97,9 +100,9 @@ def app(bundles):
 
 def walk(app, options, chance):
     """The calls of a reply whose every token is drawn from the mask, closers most often."""
-    guide = app._guides.start(reply_grammar(options, app._prompts.chat_format, in_thought=False))
+    guide = reply_guide(app._guides, options, app._prompts.chat_format, [])
     splitter = ChannelSplitter(app._prompts.chat_format, [], thinking=False, tools=options.tools)
-    closers = {*tokens(Q + "}],ab"), *END_IDS}
+    closers = {*tokens(Q + '}],ab":'), *END_IDS}
     for _ in range(3000):
         allowed = np.flatnonzero(
             np.unpackbits(guide.masks([]).view(np.uint8), bitorder="little")
@@ -108,6 +111,7 @@ def walk(app, options, chance):
         token = chance.choice(closing if closing and chance.random() < 0.5 else allowed)
         assert guide.take([token]) == [token]
         if token in END_IDS:
+            assert splitter.finish(cut_off=False)[1] == ""
             return splitter.calls
         assert splitter.push(token)[1] == ""
     return None
@@ -122,7 +126,9 @@ def test_any_path_through_the_grammar_of_any_schema_is_a_valid_call(app):
             "required": list(properties)[:2],
             "$defs": {"a/b": {"type": "integer"}},
         }
-        options = read_options({"tools": [tool(type="object", **parameters)], "tool_choice": "f"})
+        options = read_options(
+            {"tools": [tool(strict=True, type="object", **parameters)], "tool_choice": "f"}
+        )
         if (calls := walk(app, options, chance)) is None:
             continue
         [made] = calls
@@ -169,7 +175,10 @@ def test_a_typed_function_is_spelled_out_as_the_template_can_show_it():
     properties = function["parameters"]["properties"]
     assert function["parameters"]["required"] == ["place", "unit"]
     assert (properties["unit"]["type"], properties["unit"]["enum"]) == ("string", ["c", "f"])
-    assert properties["days"]["description"] == "How far ahead."
+    assert (
+        properties["days"]["description"]
+        == 'How far ahead. Schema: {"default":1,"maximum":7,"minimum":1}'
+    )
     assert (properties["detail"]["enum"], properties["detail"]["nullable"]) == (
         ["low", "high"],
         True,
@@ -212,12 +221,12 @@ TWO = call("f{n:1}") + call("g{}")
             [("f", {"n": 1})],
             True,
         ),
-        ("Look: " + call("f{n:2}"), {}, "Look: ", [("f", {"n": 2})], False),
+        ("Look: " + call("f{n:1}"), {}, "Look: ", [("f", {"n": 1})], False),
         (
-            "Look: " + call("f{m:[2]}"),
+            "Look: " + call("g{m:[2]}"),
             {"parallel_tool_calls": False},
             "Look: ",
-            [("f", {"m": [2]})],
+            [("g", {"m": [2]})],
             False,
         ),
         ("No need.", {"tool_choice": "none"}, "No need.", [], False),
@@ -267,7 +276,10 @@ def opaque(thing: random.Random):
 
 
 def forced(**property):
-    return {"tools": [tool(properties={"a": property}, required=["a"])], "tool_choice": "required"}
+    return {
+        "tools": [tool(strict=True, properties={"a": property}, required=["a"])],
+        "tool_choice": "required",
+    }
 
 
 @pytest.mark.parametrize(
@@ -284,6 +296,9 @@ def forced(**property):
         (forced(oneOf=[{"type": "number"}, {"type": "integer"}]), "may overlap"),
         (forced(type="string", pattern="a)|(b"), "pattern cannot be read"),
         (forced(type="string", pattern="(?=a)"), "look-around"),
+        (forced(allOf=[{"prefixItems": [{}]}], unevaluatedItems=False), "unevaluatedItems"),
+        (forced(contains=False), "contains"),
+        (forced(propertyNames=False), "propertyNames"),
         (forced(type="text"), "the type 'text'"),
         (forced(enum=[]), "no arguments can fit"),
         (forced(properties=3), "not a valid JSON Schema"),

@@ -106,6 +106,13 @@ def test_text_that_is_sent_before_its_call_stays_there(prompt):
     assert "model\nLook.<|tool_call>" in shown
 
 
+def test_each_prompt_of_a_tool_loop_begins_with_the_one_before(prompt):
+    first = [ASK, calling("a", content="Look.", reasoning="Hm"), result("a")]
+    second = [*first, calling("b", content=[{"type": "text", "text": "Again."}]), result("b")]
+    assert prompt(*second).startswith(prompt(*first))
+    assert "Again.<|tool_call>" in prompt(*second, MORE)
+
+
 def test_a_result_moves_up_past_a_message_that_came_between(prompt):
     assert prompt(ASK, calling("a"), MORE, result("a")) == prompt(
         ASK, calling("a"), result("a"), MORE

@@ -5,11 +5,11 @@ import pytest
 from gemkiln.chat.prompt.template import compile_template
 from gemkiln.families.gemma.call_parser import parse_call
 from gemkiln_export.generated.tokenizer import TEMPLATE
-from gemkiln_export.starter.jobs import tool
 from tests.support.published import published_template
 from tests.support.scripted import saying
 
 Q = '<|"|>'
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("ping", "save-note")]
 
 
 def call(body):
@@ -20,7 +20,7 @@ def reply_to(bundle, said, prompt="Hi", **options):
     """The reply, which must be the same wherever the canvas edges fall."""
     with saying(bundle, said) as appliance:
         first, *others = (
-            appliance.chat(prompt, canvas_length=length, tools=[tool()], seed=0, **options)
+            appliance.chat(prompt, canvas_length=length, tools=TOOLS, seed=0, **options)
             for length in (1, 2, 3, 256)
         )
     for other in others:
@@ -65,9 +65,8 @@ def test_a_call_that_is_cut_off_is_not_offered(bundles):
         "f{a:" + "[" * 40 + "]" * 40 + "}",
     ],
 )
-def test_a_call_that_does_not_parse_is_shown_as_text(bundles, body):
-    reply = reply_to(bundles(), call(body))
-    assert (reply.text, reply.tool_calls, reply.finish_reason) == (f"call:{body}", [], "stop")
+def test_the_parser_makes_no_call_of_broken_syntax(body):
+    assert parse_call([f"call:{body}"]) is None
 
 
 def test_after_a_result_the_thought_is_already_open(bundles):

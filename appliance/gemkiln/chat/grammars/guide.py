@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gemkiln.bundle.contract import mask_words
 from gemkiln.bundle.model import Model
 from gemkiln.bundle.vocabulary import Vocabulary
+from gemkiln.chat.grammars.leftovers import Leftovers
 from gemkiln.errors import RequestError
 
 # A verbose error would quote the reply.
@@ -25,6 +26,9 @@ _STARTING = threading.Lock()
 class Guide:
     def __init__(self, matcher: LLMatcher, model: Model) -> None:
         self._matcher = matcher
+        self.leftovers = Leftovers()
+        # Whether any token may come next.
+        self.is_free = False
         self._end_tokens = model.tokens.end
         self._words = mask_words(model.text.vocabulary)  # llguidance may add one
 
@@ -59,15 +63,18 @@ class Guides:
 
     def __init__(self, vocabulary: Vocabulary, model: Model) -> None:
         self._vocabulary = vocabulary
-        self._model = model
+        self.model = model
         self._tokenizer: LLTokenizer | None = None
         self._indexing = threading.Lock()
 
     def start(self, grammar: str) -> Guide:
+        return Guide(self.matcher(grammar), self.model)
+
+    def matcher(self, grammar: str) -> LLMatcher:
         with self._indexing:
             if self._tokenizer is None:
-                tokens = TokenizerWrapper(_Tokens(self._vocabulary, self._model))
-                self._tokenizer = LLTokenizer(tokens, eos_token=list(self._model.tokens.end))
+                tokens = TokenizerWrapper(_Tokens(self._vocabulary, self.model))
+                self._tokenizer = LLTokenizer(tokens, eos_token=list(self.model.tokens.end))
         with _STARTING:
             # A caller's own stack may be small, and the compiler recurses deeply.
             usual = threading.stack_size(COMPILER_STACK)
@@ -80,7 +87,7 @@ class Guides:
                 threading.stack_size(usual)
         compiler.shutdown(wait=False)
         _mask(matcher := compiling.result())
-        return Guide(matcher, self._model)
+        return matcher
 
 
 class _Tokens:

@@ -1,11 +1,11 @@
-"""The grammar of a whole reply: any thought, and then text, a JSON value or tool calls."""
+"""The grammars of a whole reply, of its calls alone, and of a JSON value alone."""
 
 import json
 
-from gemkiln.families.chat_format import ChatFormat
+from gemkiln.chat.reply.bare_calls import MOST_BLANKS
+from gemkiln.families.chat_format import CallRules, ChatFormat
 from gemkiln.options import Options
 from gemkiln.schemas.lark import literal, special
-from gemkiln.schemas.simplify import simplified
 from gemkiln.schemas.values import Json
 
 # These replace any that a schema brings, which could turn its checks off. Whitespace is bounded,
@@ -16,23 +16,32 @@ JSON_SETTINGS = {
 }
 
 
-def reply_grammar(options: Options, chat_format: ChatFormat, *, in_thought: bool) -> str:
-    """In llguidance's Lark. `in_thought` says that the prompt has opened the thought."""
-    lines = ["TEXT: /(?s:.+)/"]
-    answer = "TEXT?"
-    if options.json_schema is not None:
-        lines.append(f"value: {_value(options.json_schema)}")
-        answer = r"/\n{1,2}/? value /\n{1,2}/?"
-    if options.tools and options.tool_choice != "none":
-        lines += chat_format.call_rules(_callable(options))
+def reply_grammar(
+    options: Options,
+    chat_format: ChatFormat,
+    schema: Json | None,
+    rules: CallRules | None,
+    *,
+    in_thought: bool,
+) -> str:
+    """In llguidance's Lark, for a reply that has a schema, must call or may not.
+
+    `schema` is what can be enforced, and `in_thought` says that the prompt has opened the thought.
+    """
+    lines, answers = ["TEXT: /(?s:.+)/"], []
+    if schema is not None and not options.forces_a_call:
+        lines.append(f"value: {_value(schema)}")
+        answers.append(r"/\n{1,2}/? value /\n{1,2}/?")
+    if rules:
         several = options.parallel_tool_calls and not isinstance(options.tool_choice, dict)
-        if options.forces_a_call:
-            answer = "call+" if several else "call"
-        elif options.json_schema is not None:
-            answer = f"({answer} | {'call+' if several else 'call'})"
-        else:
-            answer = f"TEXT? (call TEXT?){'*' if several else '?'}"
+        lines += _calls(rules, chat_format, several=several, bare=not options.forces_a_call)
+        answers.append("calls")
+    answer = f"({' | '.join(answers)})" if answers else "TEXT?"
     return "\n".join([f"start: {_thought(options, chat_format, in_thought)} {answer}", *lines])
+
+
+def calls_grammar(rules: CallRules, chat_format: ChatFormat, *, several: bool) -> str:
+    return "\n".join(["start: calls", *_calls(rules, chat_format, several=several, bare=False)])
 
 
 def value_grammar(schema: Json) -> str:
@@ -41,7 +50,20 @@ def value_grammar(schema: Json) -> str:
 
 
 def _value(schema: Json) -> str:
-    return f"%json {json.dumps(simplified(schema, 'The schema') | {'x-guidance': JSON_SETTINGS})}"
+    return f"%json {json.dumps(schema | {'x-guidance': JSON_SETTINGS})}"
+
+
+def _calls(rules: CallRules, chat_format: ChatFormat, *, several: bool, bare: bool) -> list[str]:
+    """A call is whole without its closing marker. If `bare`, the first needs no opening one."""
+    markers, token = chat_format.markers, chat_format.vocabulary.markers
+    opening, closing = special(token[markers.call_open]), special(token[markers.call_close])
+    rest = f"BLANKS? call BLANKS? {closing}?"
+    more = f"({opening} {rest})*" if several else ""
+    return [
+        f"calls: {opening}{'?' * bare} {rest} {more}",
+        f"BLANKS: /[ \\n]{{1,{MOST_BLANKS}}}/",
+        *rules.lines,
+    ]
 
 
 def _thought(options: Options, chat_format: ChatFormat, in_thought: bool) -> str:
@@ -53,16 +75,3 @@ def _thought(options: Options, chat_format: ChatFormat, in_thought: bool) -> str
         return f"TEXT? {special(closing)}"
     thought = "TEXT?" if options.thinking else literal(markers.thought_label)
     return f"({special(opening)} {thought} {special(closing)})?"
-
-
-def _callable(options: Options) -> dict[str, Json]:
-    """The tools that may be called, each with the schema that its arguments are held to."""
-    choice, schemas = options.tool_choice, {}
-    for function in (tool["function"] for tool in options.tools):
-        if isinstance(choice, dict) and choice["function"]["name"] != function["name"]:
-            continue
-        exact = options.forces_a_call or function.get("strict")
-        schemas[function["name"]] = (
-            function.get("parameters") or {"properties": {}} if exact else {}
-        )
-    return schemas

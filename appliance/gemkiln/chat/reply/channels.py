@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gemkiln.bundle.vocabulary import Vocabulary
+from gemkiln.chat.reply.bare_calls import BareCalls
 from gemkiln.families.chat_format import Call, ChatFormat
 from gemkiln.schemas.values import Json
 
@@ -37,8 +38,10 @@ class ChannelSplitter:
         *,
         thinking: bool,
         tools: Sequence[Json],
+        bare_calls: BareCalls | None = None,
     ) -> None:
         self._format, self._thinking, self._tools = chat_format, thinking, tools
+        self._bare_calls = bare_calls or BareCalls(chat_format, (), at_start=False)
         self._markers = markers = chat_format.markers
         heeded: list[str | None] = [markers.thought_open, markers.thought_close]
         if tools:
@@ -53,6 +56,13 @@ class ChannelSplitter:
         self.calls: list[Call] = []
 
     def push(self, token: int) -> Piece:
+        return _joined([*map(self._take, self._bare_calls.push(token))])
+
+    def finish(self, *, cut_off: bool) -> Piece:
+        """Bytes of an unfinished character are dropped, and so is a call that was cut off."""
+        return _joined([*map(self._take, self._bare_calls.release()), self._last_piece(cut_off)])
+
+    def _take(self, token: int) -> Piece:
         if marker := self._heeded.get(token):
             self._characters.reset()
             return self._obey(marker)
@@ -71,8 +81,7 @@ class ChannelSplitter:
             return "thinking", thought
         return "thinking", ""
 
-    def finish(self, *, cut_off: bool) -> Piece:
-        """Bytes of an unfinished character are dropped, and so is a call that was cut off."""
+    def _last_piece(self, cut_off: bool) -> Piece:
         if self._call is not None and not cut_off:
             return self._leave_call()
         return "thinking" if self._thinking else "text", self._leave_thought()
@@ -104,3 +113,10 @@ class ChannelSplitter:
         held = self._held if self._state == "thought" else ""
         self._state, self._held = "text", ""
         return held
+
+
+def _joined(pieces: Sequence[Piece]) -> Piece:
+    """Only a marker changes the channel, and none is held back, so those with text share one."""
+    last: Channel = pieces[-1][0] if pieces else "text"
+    channel = next((channel for channel, text in pieces if text), last)
+    return channel, "".join(text for _, text in pieces)

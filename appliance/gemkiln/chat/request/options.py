@@ -31,9 +31,9 @@ def read_options(given: Mapping[str, Any], allowed: Collection[str] = CHAT_OPTIO
             f"{2 * options.image_tokens} or more, or a lower image_tokens.",
             param="strip_tokens",
         )
-    if options.continue_final_message and options.is_guided:
+    if options.continue_final_message and options.has_reply_grammar:
         raise RequestError(
-            "A schema or a rule for tool calls holds for a whole reply. Leave it out, "
+            "A schema or a tool_choice holds for a whole reply. Leave it out, "
             "or continue_final_message.",
             param="continue_final_message",
         )

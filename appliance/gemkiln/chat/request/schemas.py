@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pydantic import BaseModel, PydanticUserError
 
@@ -11,6 +12,11 @@ from gemkiln.schemas.values import Json, as_json
 
 # A grammar only forbids. Unless the model is also told, it learns each key as it is forced on it.
 INSTRUCTION = "Answer with JSON alone, without a code fence, that fits this JSON Schema: "
+WRAPPER_FIELDS = {"type", "name", "description", "strict", "schema"}
+
+
+class StrictSchema(dict[str, Any]):
+    """One that must be enforced whole, or refused."""
 
 
 def read_schema(schema: object) -> Json:
@@ -25,7 +31,23 @@ def read_schema(schema: object) -> Json:
             f"The schema is a {type(schema).__name__}. Give a JSON Schema as a dict, "
             "or a Pydantic model's class."
         )
-    return dict(as_json(schema, "The schema"))
+    return _unwrapped(as_json(schema, "The schema"))
+
+
+def _unwrapped(given: Json) -> Json:
+    """OpenAI's wrappers have no keyword that constrains, so as schemas they would allow all."""
+    match given:
+        case {"type": "json_schema", "json_schema": dict(inner)}:
+            return _unwrapped(inner)
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"schema": dict(inner)} if (
+            given.keys() <= WRAPPER_FIELDS and given.get("type", "json_schema") == "json_schema"
+        ):
+            if purpose := given.get("description"):
+                inner |= {"description": f"{purpose} {inner.get('description', '')}".rstrip()}
+            return StrictSchema(inner) if given.get("strict") else _unwrapped(inner)
+    return given
 
 
 def with_instruction(turns: Sequence[Turn], schema: Json) -> list[Turn]:

@@ -8,14 +8,29 @@ from typing import cast
 
 from gemkiln.chat.request.functions import describe_function
 from gemkiln.errors import RequestError
+from gemkiln.schemas.inline import inlined
 from gemkiln.schemas.values import TOOL_NAME, Json, as_json, valid_text
 
 CHOICES = ("auto", "none", "required")
+# Of all tools together. As tokens, that is about the longest context.
+MOST_CHARACTERS = 1_000_000
 INVALID_ARGUMENTS = "invalid_arguments"
 
 
 def read_tools(tools: Sequence[object]) -> list[Json]:
-    definitions = [_read_tool(tool, f"Tool {number}") for number, tool in enumerate(tools, 1)]
+    definitions, characters = [], 0
+    for number, tool in enumerate(tools, 1):
+        definitions.append(definition := _read_tool(tool, f"Tool {number}"))
+        function = definition["function"]
+        expanded = function | {"parameters": inlined(function.get("parameters") or {})}
+        characters += len(json.dumps(expanded, ensure_ascii=False))
+        if characters > MOST_CHARACTERS:
+            raise RequestError(
+                f"With each $ref put in its place, the first {number} tools have more than "
+                f"{MOST_CHARACTERS:,} characters. Send fewer or smaller tools.",
+                code="request_too_large",
+                param="tools",
+            )
     names = [definition["function"]["name"] for definition in definitions]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise RequestError(

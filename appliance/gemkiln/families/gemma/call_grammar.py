@@ -1,39 +1,42 @@
 """Turns a tool's JSON Schema into rules for the syntax in which Gemma writes arguments.
 
-That syntax is not JSON: keys are bare, and strings lie between quote tokens with nothing escaped.
-So llguidance's own schema compiler serves for numbers only. The rules allow a subset of the valid
-values: an object has only the properties that it lists, in the order of the chat template.
+That syntax is not JSON, so llguidance's own schema compiler serves for numbers only. The rules
+allow a subset of the valid values: an object that lists properties has no others, unless its
+schema asks for them.
 """
 
 import json
-import math
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+from gemkiln.errors import RequestError
+from gemkiln.families.gemma.call_syntax import BARE_KEY, INTEGER, JSON_KEY, NUMBER, TERMINALS
+from gemkiln.schemas.combine import (
+    TYPES,
+    are_disjoint,
+    fits_bounds,
+    height,
+    listed_values,
+    merged,
+    types_of,
+)
 from gemkiln.schemas.lark import UnsupportedError, literal, searching
+from gemkiln.schemas.relax import UNENFORCED
 from gemkiln.schemas.subschemas import resolve
 from gemkiln.schemas.values import MAX_DEPTH, Json
 
-TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-UNSUPPORTED = (
-    *("not", "if", "contains", "uniqueItems", "unevaluatedItems"),
-    *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    *("$dynamicRef", "$recursiveRef"),
-)
 CONSTRAINTS = (
     *("type", "enum", "const", "properties", "required", "additionalProperties", "$ref"),
     *("items", "prefixItems", "minItems", "maxItems", "pattern", "minLength", "maxLength"),
     *("anyOf", "oneOf", "allOf", *BOUNDS),
 )
 FILTERS = ("minLength", "maxLength", "minimum", "maximum")
-PYTHON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
-BARE_KEY = re.compile(r"[\w$@.-]+", re.ASCII)
-# Short enough to stay finite as a float.
-INTEGER = r"-?(?:0|[1-9][0-9]{0,30})"
-NUMBER = INTEGER + r"(?:\.[0-9]{1,30})?(?:[eE][-+]?[0-9]{1,2})?"
+# What Python raises on a keyword whose value has the wrong type.
+MALFORMED = (TypeError, ValueError, AttributeError, KeyError, OverflowError)
+# A rule's parameter has a bit for each property that has been written.
+PARAMETER_BITS = 64
 MOST_RULES = 50_000
 # Of rules that name each other, which llguidance follows by recursion.
 LONGEST_CHAIN = 5000
@@ -44,15 +47,18 @@ Rule = str | None
 
 class ArgumentRules:
     def __init__(self, quote: str) -> None:
-        self.lines: list[str] = []
+        self.lines = list(TERMINALS)
+        # Whether the last schema had a part that was let take any value.
+        self.gave_way = self._lenient = False
         self._quote = quote
         self._root: Json = {}
         self._names: dict[str, str] = {}
         self._chains: dict[str, int] = {}
         self._made: dict[tuple[str, int], Rule] = {}
 
-    def arguments(self, schema: Json) -> Rule:
-        self._root, self._made = schema, {}
+    def arguments(self, schema: Json, *, lenient: bool = False) -> Rule:
+        """If `lenient`, a part of the schema that cannot be followed takes any value."""
+        self._root, self._made, self._lenient, self.gave_way = schema, {}, lenient, False
         try:
             return self._value(schema, 0)
         except RecursionError:
@@ -62,11 +68,12 @@ class ArgumentRules:
 
     def _named(self, expression: str, prefix: str = "rule") -> str:
         if expression not in self._names:
-            name = self._names[expression] = f"{prefix}_{len(self.lines)}"
+            name = f"{prefix}_{len(self.lines)}"
             used = (self._chains.get(other, 0) for other in re.findall(r"rule_\d+", expression))
             self._chains[name] = 1 + max(used, default=0)
-            if len(self.lines) == MOST_RULES or self._chains[name] > LONGEST_CHAIN:
+            if len(self.lines) >= MOST_RULES or self._chains[name] > LONGEST_CHAIN:
                 raise UnsupportedError("it is too large")
+            self._names[expression] = name
             self.lines.append(f"{name}: {expression}")
         return self._names[expression]
 
@@ -81,12 +88,17 @@ class ArgumentRules:
         key = json.dumps(schema := {} if schema is True else schema), depth
         if key not in self._made:
             self._made[key] = None  # for a reference that leads straight back here
-            null = '"null"' if schema.get("nullable") is True and depth else None
-            self._made[key] = self._either([self._alternatives(schema, depth), null])
+            try:
+                null = '"null"' if schema.get("nullable") is True and depth else None
+                self._made[key] = self._either([self._alternatives(schema, depth), null])
+            except (*MALFORMED, RequestError):
+                if not self._lenient or schema == {}:
+                    raise
+                self._made[key], self.gave_way = self._value({}, depth), True
         return self._made[key]
 
     def _alternatives(self, schema: Json, depth: int) -> Rule:
-        if found := [word for word in UNSUPPORTED if schema.get(word, False) is not False]:
+        if found := [word for word in UNENFORCED if word in schema]:
             raise UnsupportedError(f"it has {found[0]}")
         for word in ("$ref", "allOf", "anyOf", "oneOf"):
             if word in schema:
@@ -103,35 +115,41 @@ class ArgumentRules:
 
     def _combined(self, schema: Json, word: str, depth: int) -> Rule:
         parts = [resolve(schema[word], self._root)] if word == "$ref" else schema[word]
-        if word == "allOf" and len(parts) > 1:
-            raise UnsupportedError("it has allOf with several parts")
         beside = {name: schema[name] for name in CONSTRAINTS if name in schema and name != word}
-        merged = [_merged(part, beside, word) for part in parts if part is not False]
-        if word == "oneOf" and not _are_disjoint(merged, self._root):
+        if word == "allOf" and len(parts) > 1:  # one part at a time
+            parts, beside = parts[:1], beside | {"allOf": parts[1:]}
+        choices = [merged(part, beside, word) for part in parts if part is not False]
+        if word == "oneOf" and not are_disjoint(choices, self._root):
             raise UnsupportedError("it has oneOf with parts that may overlap; anyOf can be used")
-        return self._either(self._value(part, depth) for part in merged)
+        return self._either(self._value(part, depth) for part in choices)
 
     def _listed(self, schema: Json, types: list[str], depth: int) -> Rule:
         if others := [name for name in CONSTRAINTS[3:] if name in schema and name not in FILTERS]:
             raise UnsupportedError(f"it has {others[0]} beside a list of values")
         allowed = [
-            v for v in _values(schema) or () if _types_of(v) & set(types) and _fits(v, schema)
+            v
+            for v in listed_values(schema) or ()
+            if set(types_of(v)) & set(types) and fits_bounds(v, schema)
         ]
-        allowed = [value for value in allowed if depth + _height(value) <= MAX_DEPTH]
+        allowed = [value for value in allowed if depth + height(value) <= MAX_DEPTH]
         # As one terminal, since the parser follows only so many alternatives at once.
-        texts = " | ".join(literal(value) for value in allowed if isinstance(value, str) and value)
+        strings = [value for value in allowed if isinstance(value, str) and value]
+        texts = " | ".join(map(literal, strings))
         quoted = texts and f"{self._quote} {self._named(texts, 'TEXT')} {self._quote}"
+        texts = " | ".join(literal(literal(value)) for value in strings)
         rest = (value for value in allowed if not (isinstance(value, str) and value))
-        return self._either([quoted, *map(self._constant, rest)])
+        return self._either(
+            [quoted, texts and self._named(texts, "TEXT"), *map(self._constant, rest)]
+        )
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, str):
             return f"{self._quote} {literal(value)} {self._quote}"
         if isinstance(value, list):
-            return '"[" ' + ' "," '.join(map(self._constant, value)) + ' "]"'
+            return f"ARRAY_OPEN {' COMMA '.join(map(self._constant, value))} ARRAY_CLOSE"
         if isinstance(value, dict):
             members = (f"{self._key(key)} {self._constant(value[key])}" for key in _ordered(value))
-            return '"{" ' + ' "," '.join(members) + ' "}"'
+            return f"OBJECT_OPEN {' COMMA '.join(members)} OBJECT_CLOSE"
         return literal(json.dumps(value, allow_nan=False))
 
     def _typed(self, name: str, schema: Json, depth: int) -> Rule:
@@ -158,7 +176,10 @@ class ArgumentRules:
         text = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
         if "pattern" in schema:
             text += f" & /{searching(schema['pattern'])}/"
-        return f"{self._quote} {self._named(text, 'TEXT')} {self._quote}"
+        quoted = f"{self._quote} {self._named(text, 'TEXT')} {self._quote}"
+        # With JSON's escapes, a length or a pattern would not be that of the text.
+        is_free = not least and most is None and "pattern" not in schema
+        return self._either([quoted, "JSON_STRING" if is_free else None])
 
     def _array(self, schema: Json, depth: int) -> Rule:
         if isinstance(schema.get("items"), list):  # a tuple, as drafts before 2020 wrote it
@@ -172,101 +193,71 @@ class ArgumentRules:
         first = first[:most]
         if None in first or (most is not None and most < least):
             return None
-        listed = ' "," '.join(map(str, first))
+        listed = " COMMA ".join(map(str, first))
         if item is None or most == len(first):
-            return f'"[" {listed} "]"' if least <= len(first) else None
+            return f"ARRAY_OPEN {listed} ARRAY_CLOSE" if least <= len(first) else None
         written = len(first) or 1
-        more = (
-            f'("," {item})'
-            + f"{{{max(0, least - written)},{'' if most is None else most - written}}}"
-        )
-        body = f"{listed or item} {'' if most == written else more}"
-        return f'"[" ({body}){"" if least or first else "?"} "]"'
+        counts = f"{max(0, least - written)},{'' if most is None else most - written}"
+        more = "" if most == written else f"(COMMA {item}){{{counts}}}"
+        body = f"({listed or item} {more} COMMA?){'' if least or first else '?'}"
+        return f"ARRAY_OPEN {body} ARRAY_CLOSE"
 
     def _object(self, schema: Json, depth: int) -> Rule:
-        required, other = schema.get("required", []), schema.get("additionalProperties", True)
-        properties = dict.fromkeys(required, other) | schema.get("properties", {})
-        if not properties and "properties" not in schema:
-            value = self._value(other, depth + 1)
-            key = self._either([f"/{BARE_KEY.pattern}/", self._string({})])
-            return f'"{{" ({key} ":" {value} ("," {key} ":" {value})*)? "}}"' if value else '"{}"'
-        # From the last property back: what may follow a member, and what may come first.
-        following, leading = "", ""
-        for name in reversed(_ordered(properties)):
-            value = self._value(properties[name], depth + 1)
-            if value is None and name in required:
-                return None
-            if value:
-                member, optional = f"{self._key(name)} {value}", name not in required
-                skipped = leading if optional else None
-                leading = self._either([f"{member} {following}", skipped]) or ""
-                following = self._named(f'("," {member}){"?" * optional} {following}')
-        return f'"{{" {leading}{"?" * bool(leading and not required)} "}}"'
+        listed, required = schema.get("properties", {}), dict.fromkeys(schema.get("required", ()))
+        properties = dict.fromkeys(required, schema.get("additionalProperties", True)) | listed
+        values = {name: self._value(properties[name], depth + 1) for name in _ordered(properties)}
+        if not all(values[name] for name in required):
+            return None
+        members = {name: f"{self._key(name)} {value}" for name, value in values.items() if value}
+        # At the root, an empty list of properties is a function without arguments.
+        is_closed = listed or (depth == 0 and "properties" in schema)
+        other = self._value(schema.get("additionalProperties", not is_closed), depth + 1)
+        others = [f"{self._other_key(values)} {other}"] if other else []
+        if not members:
+            body = "".join(f"({member} (COMMA {member})* COMMA?)?" for member in others)
+            return f"OBJECT_OPEN {body} OBJECT_CLOSE"
+        due = [member for name, member in members.items() if name in required]
+        optional = [member for name, member in members.items() if name not in required]
+        return f"OBJECT_OPEN {self._any_order(due, optional, others)}"
+
+    def _any_order(self, due: list[str], optional: list[str], others: list[str]) -> str:
+        """Up to the object's end. In a fixed order, a property that came early would shut out
+        those before it, and the call would lose arguments without a word.
+        """
+        # Required members for which there are no bits come first, in order.
+        fixed, due = due[:-PARAMETER_BITS], due[-PARAMETER_BITS:]
+        end = f"OBJECT_CLOSE %if is_ones([0:{len(due)}])" if due else "OBJECT_CLOSE"
+        members, identity = [*due, *optional], repr((due, optional, others))
+        if identity not in self._names:
+            name = self._names[identity] = f"members_{len(self.lines)}"
+            once = [
+                f"{member} after_{name}::set_bit({bit}) %if bit_clear({bit})"
+                for bit, member in enumerate(members[:PARAMETER_BITS])
+            ]
+            freely = [f"{member} after_{name}::_" for member in members[PARAMETER_BITS:] + others]
+            self.lines.append(f"{name}::_: {' | '.join([*once, *freely, end])}")
+            self.lines.append(f"after_{name}::_: COMMA {name}::_ | {end}")
+        return " COMMA ".join([*fixed, f"{self._names[identity]}::0x0"])
 
     def _key(self, name: str) -> str:
-        return literal(f"{name}:") if BARE_KEY.fullmatch(name) else f'{self._constant(name)} ":"'
+        """With its colon."""
+        spellings = [literal(name)] if BARE_KEY.fullmatch(name) else []
+        spellings.append(literal(json.dumps(name, ensure_ascii=False)))
+        plain = self._named(f"({' | '.join(spellings)}) COLON", "KEY")
+        return plain if len(spellings) > 1 else f"({plain} | {self._constant(name)} COLON)"
+
+    def _other_key(self, names: Iterable[str]) -> Rule:
+        """Any but these, whose values have rules of their own."""
+        taken = " | ".join(filter(None, map(literal, names)))
+        bare, in_json, quoted = (
+            f"(/{pattern}/ & ~{self._named(taken, 'TEXT')})" if taken else f"/{pattern}/"
+            for pattern in (BARE_KEY.pattern, JSON_KEY, "(?s:.+)")
+        )
+        plain = self._named(f'({bare} | "\\"" {in_json} "\\"") COLON', "KEY")
+        return self._either(
+            [plain, f"{self._quote} {self._named(quoted, 'TEXT')} {self._quote} COLON"]
+        )
 
 
 def _ordered(names: Iterable[str]) -> list[str]:
     return sorted(names, key=str.lower)
-
-
-def _types_of(value: Any) -> set[str]:
-    if type(value) in PYTHON_TYPES:
-        return {PYTHON_TYPES[type(value)]}
-    return {"number", "integer"} if value % 1 == 0 else {"number"}
-
-
-def _merged(part: Json | bool, beside: Json, word: str) -> Json:
-    own = part if isinstance(part, dict) else {}
-    for one, other in (("additionalProperties", "properties"), ("items", "prefixItems")):
-        # Each holds for what the other leaves over in its own schema alone.
-        if (one in own and other in beside) or (one in beside and other in own):
-            raise UnsupportedError(f"it has {one} and {other} on two sides of {word}")
-    for name in beside:
-        if name != "required" and own.get(name, beside[name]) != beside[name]:
-            raise UnsupportedError(f"it has {name} both beside and inside {word}")
-    required = list(dict.fromkeys([*own.get("required", ()), *beside.get("required", ())]))
-    return own | beside | ({"required": required} if required else {})
-
-
-def _values(schema: Json) -> list[Any] | None:
-    if "const" not in schema:
-        return schema.get("enum")
-    return [value for value in [schema["const"]] if value in schema.get("enum", [value])]
-
-
-def _height(value: Any) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return max((1 + _height(member) for member in inner), default=0)
-
-
-def _fits(value: Any, schema: Json) -> bool:
-    if isinstance(value, str):
-        return bool(schema.get("minLength", 0) <= len(value) <= schema.get("maxLength", math.inf))
-    numeric = type(value) in (int, float)
-    return not numeric or schema.get("minimum", value) <= value <= schema.get("maximum", value)
-
-
-def _are_disjoint(parts: list[Json], root: Json) -> bool:
-    """By their types, by their values, or by those of a property that all require."""
-
-    def named(part: Any) -> Json:
-        if not isinstance(part, dict):
-            return {}
-        return _merged(resolve(part["$ref"], root), part, "$ref") if "$ref" in part else part
-
-    def apart(schemas: list[Json]) -> bool:
-        listed = [None if schema.get("nullable") else _values(schema) for schema in schemas]
-        values = [v if isinstance(v, Hashable) else type(v) for each in listed for v in each or ()]
-        return None not in listed and len(set(values)) == len(values)
-
-    parts = list(map(named, parts))
-    types = ["number" if part.get("type") == "integer" else part.get("type") for part in parts]
-    if all(name in TYPES and types.count(name) == 1 for name in types) or apart(parts):
-        return True
-    return all(name == "object" for name in types) and any(
-        all(tag in part.get("required", ()) for part in parts)
-        and apart([named(part.get("properties", {}).get(tag)) for part in parts])
-        for tag in parts[0].get("required", ())
-    )

@@ -1,5 +1,6 @@
-"""The grammar of a tool call: `call:name{key:value,...}`, with strings between quote tokens."""
+"""Reads a tool call, `call:name{key:value,...}`, in the syntax of call_syntax.py."""
 
+import json
 import math
 import re
 from collections import deque
@@ -8,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemkiln.families.chat_format import Call
+from gemkiln.families.gemma.call_syntax import JSON_STRING
 from gemkiln.schemas.values import MAX_DEPTH, TOOL_NAME
 
-PUNCTUATION = re.compile(r"([{}\[\],:])")
+PUNCTUATION = re.compile(r"[{}\[\],:]")
+SYMBOL = re.compile(f"({JSON_STRING}|{PUNCTUATION.pattern})")
 NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 WORDS = {"true": True, "false": False, "null": None}
 
@@ -40,8 +43,12 @@ def _symbols(parts: Sequence[str]) -> Iterator[str | _Quoted]:
     for index, part in enumerate(parts):
         if index % 2:
             yield _Quoted(part)
-        else:
-            yield from filter(None, map(str.strip, PUNCTUATION.split(part)))
+            continue
+        for number, piece in enumerate(SYMBOL.split(part)):
+            if number % 2 and piece.startswith('"'):
+                yield _Quoted(json.loads(piece))
+            elif bare := piece.strip(" \t\n"):
+                yield bare
 
 
 def _expect(symbols: _Symbols, expected: str) -> None:

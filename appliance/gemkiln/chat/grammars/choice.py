@@ -1,0 +1,95 @@
+"""Chooses a reply's guide, and how much of each schema that guide enforces.
+
+What is strict is enforced whole or refused. Anything else is enforced as far as a grammar can, and
+the rest is checked when the reply has ended.
+"""
+
+from collections.abc import Sequence
+
+from gemkiln.chat.grammars.call_guide import CallGuide
+from gemkiln.chat.grammars.guide import Guide, Guides
+from gemkiln.chat.grammars.leftovers import Leftovers
+from gemkiln.chat.grammars.reply_grammar import calls_grammar, reply_grammar, value_grammar
+from gemkiln.chat.reply.bare_calls import BareCalls
+from gemkiln.chat.request.schemas import StrictSchema
+from gemkiln.errors import RequestError
+from gemkiln.families.chat_format import ChatFormat
+from gemkiln.options import Options
+from gemkiln.schemas.relax import relaxed, without_unknown_formats
+from gemkiln.schemas.simplify import simplified
+from gemkiln.schemas.values import Json
+
+
+def value_guide(guides: Guides, schema: Json) -> Guide:
+    """For a reply that is a JSON value and nothing else."""
+    return _enforced(guides, schema)[1]
+
+
+def reply_guide(
+    guides: Guides, options: Options, chat_format: ChatFormat, prompt: Sequence[int]
+) -> Guide | None:
+    can_call = bool(options.tools) and chat_format.token(chat_format.markers.call_open) is not None
+    if not (options.has_reply_grammar or can_call):
+        return None
+    answer, unchecked = None, None
+    if options.json_schema is not None:
+        answer, alone = _enforced(guides, options.json_schema)
+        unchecked = alone.leftovers.answer
+    whole = _parameters(options)
+    strict = {tool["function"]["name"] for tool in options.tools if tool["function"].get("strict")}
+
+    def guide_for(parameters: dict[str, Json]) -> Guide:
+        rules = chat_format.call_rules(parameters, strict) if parameters else None
+        if rules and not options.has_reply_grammar:
+            several = options.parallel_tool_calls
+            matcher = guides.matcher(calls_grammar(rules, chat_format, several=several))
+            bare_calls = BareCalls.of_reply(chat_format, options, prompt)
+            guide: Guide = CallGuide(
+                matcher, guides.model, chat_format, bare_calls, several=several
+            )
+        else:
+            in_thought = chat_format.ends_in_thought(prompt)
+            guide = guides.start(
+                reply_grammar(options, chat_format, answer, rules, in_thought=in_thought)
+            )
+        loose = rules.loose if rules else ()
+        guide.leftovers = Leftovers(
+            unchecked,
+            {name: own for name, own in whole.items() if name in loose or parameters[name] != own},
+        )
+        return guide
+
+    try:
+        return guide_for(whole)
+    except RequestError:
+        if whole.keys() <= strict:
+            raise
+    # Too much for the compiler. The calls' syntax still holds.
+    return guide_for({name: own if name in strict else {} for name, own in whole.items()})
+
+
+def _enforced(guides: Guides, schema: Json) -> tuple[Json, Guide]:
+    """What a grammar can enforce of an answer's schema, and a guide for that alone."""
+    plain = simplified(schema, "The schema")
+    try:
+        return plain, guides.start(value_grammar(plain))
+    except RequestError as error:
+        loose = without_unknown_formats(relaxed(plain))
+        if isinstance(schema, StrictSchema) or loose == plain:
+            raise RequestError(str(error), param="schema") from None
+    guide = guides.start(value_grammar(loose))
+    guide.leftovers = Leftovers(schema)
+    return loose, guide
+
+
+def _parameters(options: Options) -> dict[str, Json]:
+    """The tools that may be called, each with the schema of its arguments."""
+    choice, schemas = options.tool_choice, {}
+    for function in (tool["function"] for tool in options.tools if choice != "none"):
+        if isinstance(choice, dict) and choice["function"]["name"] != function["name"]:
+            continue
+        takes_none = options.forces_a_call or function.get("strict")
+        schemas[function["name"]] = function.get("parameters") or (
+            {"properties": {}} if takes_none else {}
+        )
+    return schemas

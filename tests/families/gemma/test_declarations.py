@@ -1,0 +1,125 @@
+"""The model is shown all that a tool's schema says, and nothing else."""
+
+import pytest
+from pydantic import BaseModel
+
+from gemkiln import RequestError
+from gemkiln.chat.prompt.template import compile_template
+from gemkiln.chat.request.tools import read_tools
+from gemkiln.families.gemma.declarations import declaration
+from tests.support.published import published_template
+
+
+def tool(parameters, name="f"):
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+@pytest.fixture(scope="module")
+def shown():
+    template = compile_template(published_template())
+
+    def render(given):
+        tools = [*map(declaration, read_tools([given]))]
+        text = template.render(messages=[{"role": "user", "content": ""}], tools=tools)
+        return text.partition("<|tool>")[2].partition("<tool|>")[0].replace('<|"|>', "'")
+
+    return render
+
+
+@pytest.mark.parametrize(
+    "schema, text",
+    [
+        (
+            {"type": "integer", "enum": [1, 2]},
+            """description:'Schema: {"enum":[1,2]}',type:'INTEGER'""",
+        ),
+        ({"const": 3}, """description:'Schema: {"const":3}',type:'INTEGER'"""),
+        ({"const": "on"}, "enum:['on'],type:'STRING'"),
+        ({"enum": ["on", "off"]}, "enum:['on','off'],type:'STRING'"),
+        (
+            {"enum": ["on", 1]},
+            """description:'Schema: {"enum":["on",1]}',type:'STRING OR INTEGER'""",
+        ),
+        (
+            {"type": "number", "description": "Size.", "minimum": 0, "default": None},
+            """description:'Size. Schema: {"minimum":0,"default":null}',type:'NUMBER'""",
+        ),
+        ({"title": "A"}, "type:'ANY'"),
+        (True, "type:'ANY'"),
+        ({"title": "Age", "type": "integer"}, "description:'Age',type:'INTEGER'"),
+        (
+            {"type": "object", "title": "A", "additionalProperties": False},
+            "properties:{},type:'OBJECT'",
+        ),
+        (
+            {"properties": {"title": {"type": "string"}, "b": False}},
+            "properties:{title:{type:'STRING'}},type:'OBJECT'",
+        ),
+        (
+            {"type": "array", "items": {"type": "integer", "minimum": 1}},
+            "items:{minimum:1,type:'INTEGER'},type:'ARRAY'",
+        ),
+        (
+            {"type": "array", "prefixItems": [{"type": "null"}], "maxItems": 1},
+            """description:'Schema: {"prefixItems":[{"type":"null"}],"maxItems":1}',type:'ARRAY'""",
+        ),
+        (
+            {"allOf": [{"properties": {"x": {"type": "string"}}}, {"required": ["x"]}]},
+            "properties:{x:{type:'STRING'}},required:['x'],type:'OBJECT'",
+        ),
+    ],
+)
+def test_a_property_is_shown_whole(shown, schema, text):
+    assert f"properties:{{a:{{{text}}}}},type:'OBJECT'}}}}" in shown(
+        tool({"properties": {"a": schema}})
+    )
+
+
+def label(names: dict[str, str], rows: list[dict[str, int]]):
+    """Labels things."""
+
+
+def test_a_dict_has_no_invented_property(shown):
+    text = shown(label)
+    assert "additionalProperties" not in text and "title" not in text
+    assert """names:{description:'Any key, with a value that fits {"type":"string"}.'""" in text
+    assert """items:{description:'Any key, with a value that fits {"type":"integer"}.'""" in text
+
+
+def test_a_union_at_the_root_shows_its_properties_and_the_choice(shown):
+    branches = [
+        {"properties": {"by": {"const": name}, name: {"type": "string"}}, "required": [name]}
+        for name in ("id", "mail")
+    ]
+    description, _, parameters = shown(tool({"anyOf": branches, "description": "Who."})).partition(
+        ",parameters:"
+    )
+    assert 'Who. Schema: {"anyOf":[' in description and '"required":["mail"]' in description
+    assert "id:{type:'STRING'},mail:{type:'STRING'}},type:'OBJECT'}" in parameters
+    assert '{"anyOf":[{"const":"id"},{"const":"mail"}]}' in parameters
+    assert "required" not in parameters
+
+
+class Tree(BaseModel):
+    children: list["Tree"]
+
+
+def grow(tree: Tree):
+    pass
+
+
+def test_a_reference_that_stays_has_its_definition(shown):
+    text = shown(grow)
+    assert "items:{$ref:'#/$defs/Tree'}" in text
+    assert 'Definitions: {"#/$defs/Tree":{"required":["children"]' in text
+
+
+def test_the_limit_on_tools_counts_what_references_expand_to():
+    def reusing(uses):
+        properties = {f"p{n}": {"$ref": "#/$defs/A"} for n in range(uses)}
+        return {"properties": properties, "$defs": {"A": {"description": "word " * 200}}}
+
+    assert len(read_tools([tool(reusing(2), f"f{n}") for n in range(51)])) == 51
+    with pytest.raises(RequestError, match=r"first 2\d tools have more than 1,000,000") as refusal:
+        read_tools([tool(reusing(48), f"f{n}") for n in range(51)])
+    assert (refusal.value.code, refusal.value.param) == ("request_too_large", "tools")
