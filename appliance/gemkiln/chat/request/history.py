@@ -115,7 +115,7 @@ def _answered(exchange: list[Turn], ids: Iterator[str]) -> Iterator[Turn]:
         if turn.role != "tool":
             yield turn
         elif id(turn) not in placed:
-            function = {"name": turn.details["name"] or UNKNOWN_TOOL, "arguments": {}}
+            function: Json = {"name": turn.details["name"] or UNKNOWN_TOOL, "arguments": {}}
             call = {"type": "function", "function": function}
             yield Turn("assistant", "", {"tool_calls": [call]})
             yield _linked(call, turn, next(ids))
