@@ -5,7 +5,11 @@ import re
 import shutil
 
 import torch
-from compressed_tensors.compressors import FloatQuantizationCompressor, NVFP4PackedCompressor
+from compressed_tensors.compressors import (
+    FloatQuantizationCompressor,
+    NVFP4PackedCompressor,
+    PackedQuantizationCompressor,
+)
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
@@ -15,6 +19,7 @@ RELEASES = {
     "nvfp4-nvidia": ("NVFP4", "experts"),
     "nvfp4-redhat": ("NVFP4", "experts|mlp"),
     "fp8-redhat": ("FP8_DYNAMIC", "experts|mlp|self_attn"),
+    "int4": ("W4A16", "experts|mlp|self_attn"),
 }
 
 
@@ -22,6 +27,8 @@ def write_release(release, original, folder):
     """Writes `folder`/quantised, and `folder`/decoded with the package's own decoding of it."""
     preset, parts = RELEASES[release]
     scheme = preset_name_to_scheme(preset, ["Linear"])
+    if release == "int4":
+        scheme.weights.group_size = 32
     stored, decoded = {}, {}
     for name, tensor in _single_experts(original):
         if not re.fullmatch(rf"model\.decoder\.layers\.\d+\.({parts})\..*_proj\.weight", name):
@@ -66,13 +73,17 @@ def _stacked(tensors):
 def _encode(weight, scheme):
     settings, leaves = scheme.weights, {"weight": weight}
     compressor, overall = FloatQuantizationCompressor, None
-    if settings.group_size:
+    if settings.type == "int":
+        compressor = PackedQuantizationCompressor
+    elif settings.group_size:
         compressor, overall = NVFP4PackedCompressor, generate_gparam(weight.min(), weight.max())
         leaves |= {"weight_global_scale": overall, "input_global_scale": torch.tensor(3.0)}
     groups = weight.unflatten(1, (-1, settings.group_size or weight.shape[1]))
     leaves["weight_scale"], _ = calculate_qparams(groups.amin(2), groups.amax(2), settings, overall)
     leaves = compressor.compress(leaves, scheme)
-    return leaves, compressor.decompress(leaves, scheme)["weight"].bfloat16()
+    return leaves, compressor.decompress(leaves, scheme)["weight"].to(
+        weight.dtype if settings.type == "int" else torch.bfloat16
+    )
 
 
 def _as_modelopt(leaves):

@@ -1,11 +1,12 @@
 """Shows any readable checkpoint in the published layout: float weights, with experts stacked.
 
-NVFP4 and FP8 weights are decoded to bf16, as the libraries that made them do.
+NVFP4 and FP8 weights are decoded to bf16, and int4 ones to the type of their scales, as the
+libraries that made them do.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +15,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.errors import ExportError
-from gemkiln_export.checkpoint.tensors import ALL_ROWS, Place, Stored
+from gemkiln_export.checkpoint.tensors import ALL_ROWS, ELEMENTS, Place, Stored
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-# Calibration for quantising activations, whose scales our kernels find as they run.
-ACTIVATION_SCALES = ("input_scale", "input_global_scale")
-FP4_GROUP = 16
+# Our kernels find the activations' scales as they run, and the other tensors imply the shape.
+UNUSED = ("input_scale", "input_global_scale", "weight_shape")
+FP4_GROUP, INT4_GROUP = 16, 32
+CODES_IN_WORD = 8
 _E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 # The two weights in each byte, low nibble first.
 FP4_PAIRS = np.stack([_E2M1[np.arange(256) & 15], _E2M1[np.arange(256) >> 4]], axis=1)
 E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 Places = Mapping[str, Place]
+Steps = NDArray[np.float32] | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,24 @@ class Plain:
 
     def read(self, places: Places, rows: slice) -> NDArray[Any]:
         return places[self.parts[0]].read(rows)
+
+    def steps(self, places: Places, rows: slice) -> Steps:
+        return None
+
+
+@dataclass(frozen=True)
+class Int4(Plain):
+    """The parts are words of codes, offset by 8 and lowest first, and a scale for each group."""
+
+    def read(self, places: Places, rows: slice) -> NDArray[Any]:
+        pairs, steps = places[self.parts[0]].read(rows).view(np.uint8), self.steps(places, rows)
+        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).astype(np.float32) - 8
+        with np.errstate(all="ignore"):  # an infinite scale is reported with the tensor's name
+            groups = codes.reshape(*steps.shape, INT4_GROUP) * steps[..., None]
+            return groups.reshape(len(steps), -1).astype(ELEMENTS[self.stored.dtype])
+
+    def steps(self, places: Places, rows: slice) -> NDArray[np.float32]:
+        return places[self.parts[1]].read(rows).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -73,6 +94,23 @@ class Stack(Plain):
         matrices = [m.read(places, ALL_ROWS) for expert in self.experts[rows] for m in expert]
         return np.concatenate(matrices).reshape(-1, *self.stored.shape[1:])
 
+    def steps(self, places: Places, rows: slice) -> Steps:
+        matrices = [matrix for expert in self.experts[rows] for matrix in expert]
+        steps = stack_steps([(m.steps(places, ALL_ROWS), m.stored.shape) for m in matrices])
+        return None if steps is None else steps.reshape(-1, self.stored.shape[1], steps.shape[1])
+
+
+def stack_steps(matrices: Sequence[tuple[Steps, tuple[int, ...]]]) -> Steps:
+    """From each matrix's steps and shape. One that a release left unquantised gets NaN."""
+    if all(steps is None for steps, _ in matrices):
+        return None
+    return np.concatenate(
+        [
+            np.full((rows, columns // INT4_GROUP), np.nan, np.float32) if steps is None else steps
+            for steps, (rows, columns) in matrices
+        ]
+    )
+
 
 class Decoded:
     """`places` is looked up at each read, so that a download may move what it still needs."""
@@ -84,9 +122,10 @@ class Decoded:
             n.removesuffix(".weight_scale") for n in places if n.endswith(".weight_scale")
         ]:
             weight = _quantised(module, places)
-            for name in (*weight.parts, *(f"{module}.{scale}" for scale in ACTIVATION_SCALES)):
+            for name in (*weight.parts, *(f"{module}.{leaf}" for leaf in UNUSED)):
                 tensors.pop(name, None)
             tensors[f"{module}.weight"] = weight
+        self.is_nvfp4 = any(isinstance(tensor, Nvfp4) for tensor in tensors.values())
         self._tensors = _with_stacks(tensors)
 
     def names(self) -> Collection[str]:
@@ -101,6 +140,9 @@ class Decoded:
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> NDArray[Any]:
         return self._tensors[name].read(self._places, rows)
+
+    def steps(self, name: str, rows: slice = ALL_ROWS) -> Steps:
+        return self._tensors[name].steps(self._places, rows)
 
 
 def _quantised(module: str, places: Places) -> Plain:
@@ -118,14 +160,19 @@ def _quantised(module: str, places: Places) -> Plain:
             shape == (rows, 2 * pairs / FP4_GROUP)
         ):
             return Nvfp4(Stored("BF16", (rows, 2 * pairs)), parts)
+        case [Stored("I32", (rows, words)), Stored(dtype, shape)] if (
+            dtype in FLOAT_TYPES and shape == (rows, CODES_IN_WORD * words / INT4_GROUP)
+        ):
+            return Int4(Stored(dtype, (rows, CODES_IN_WORD * words)), parts)
     found = ", ".join(
         f"{part.removeprefix(f'{module}.')} {places[part].stored.dtype} "
         f"{list(places[part].stored.shape)}"
         for part in parts
     )
     raise ExportError(
-        f"{module} is quantised as {found}, which is neither whole NVFP4 nor FP8 with a scale a "
-        "row. Check that the checkpoint is complete, or use the unquantised one."
+        f"{module} is quantised as {found}, which is neither int4 in groups of 32, whole NVFP4, "
+        "nor FP8 with a scale a row. Check that the checkpoint is complete, or use the "
+        "unquantised one."
     )
 
 

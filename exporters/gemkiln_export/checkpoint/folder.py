@@ -10,7 +10,12 @@ from gemkiln.bundle.model import Model
 from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.decoding import Decoded
 from gemkiln_export.checkpoint.schemes import check_scheme
-from gemkiln_export.checkpoint.tensors import Tensors, find_places, local_shards
+from gemkiln_export.checkpoint.tensors import (
+    ADAPTER_CONFIG_FILE,
+    Tensors,
+    find_places,
+    local_shards,
+)
 
 # Given a folder with a config.json and its name, it raises for the wrong kind of model.
 CheckKind = Callable[[Path, str], object]
@@ -36,6 +41,13 @@ def refuse_gguf(name: str, files: Iterable[str]) -> None:
         )
 
 
+def adapter_as_model(name: str) -> ExportError:
+    return ExportError(
+        f"{name} is an adapter. Name its base model, and give it as --adapter; "
+        "or pull it, which finds its base."
+    )
+
+
 def check_layout(folder: Path, name: str, check_kind: CheckKind) -> None:
     if folder.is_file():
         with folder.open("rb") as file:
@@ -45,6 +57,8 @@ def check_layout(folder: Path, name: str, check_kind: CheckKind) -> None:
     if not (folder / "config.json").exists():
         if (folder / MANIFEST_FILE).exists():
             raise ExportError(f"{name} is a bundle. Name the checkpoint that it was made from.")
+        if (folder / ADAPTER_CONFIG_FILE).exists():
+            raise adapter_as_model(name)
         raise ExportError(f"{name} has no config.json. Name the folder of a whole checkpoint.")
     check_kind(folder, name)
     check_scheme(folder, name)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.errors import ExportError
-from gemkiln_export.checkpoint.decoding import FLOAT_TYPES
+from gemkiln_export.checkpoint.decoding import FLOAT_TYPES, stack_steps
 from gemkiln_export.checkpoint.names import Names
 from gemkiln_export.checkpoint.tensors import ALL_ROWS, Tensors
 
@@ -31,10 +31,18 @@ class Tensor:
             )
         return values
 
+    def steps(self, rows: slice = ALL_ROWS) -> NDArray[np.float32] | None:
+        return self.source.steps(self.name, rows)
+
     def slices(self, multiple: int = 1) -> list[slice]:
         """Runs of rows that are small enough to hold at once."""
         step = multiple * max(1, ELEMENTS_AT_ONCE // (multiple * int(np.prod(self.shape[1:]))))
         return [slice(first, first + step) for first in range(0, self.shape[0], step)]
+
+
+def joined_steps(*tensors: Tensor) -> NDArray[np.float32] | None:
+    """Those of matrices that stand one above another."""
+    return stack_steps([(tensor.steps(), tensor.shape) for tensor in tensors])
 
 
 class Inventory:
@@ -56,8 +64,8 @@ class Inventory:
             more = f" and {len(left) - 3} more" if len(left) > 3 else ""
             raise ExportError(
                 f"The checkpoint has tensors that its config.json gives no use for: "
-                f"{', '.join(left[:3])}{more}. Check that the config belongs to these weights, "
-                "and merge any adapter first."
+                f"{', '.join(left[:3])}{more}. Check that the config belongs to these weights. "
+                "Save a LoRA adapter apart with PEFT, and name its folder with --adapter."
             )
 
     def copies(self) -> list[tuple[Tensor, Tensor]]:
@@ -80,7 +88,7 @@ class Inventory:
         if stored.dtype not in types:
             raise ExportError(
                 f"The tensor {name} is stored as {stored.dtype}. "
-                f"Export a checkpoint in {', '.join(types)}, or an NVFP4 or FP8 release."
+                f"Export a checkpoint in {', '.join(types)}, or an int4, NVFP4 or FP8 release."
             )
         if stored.shape != shape:
             raise ExportError(

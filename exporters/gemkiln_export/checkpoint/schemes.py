@@ -11,6 +11,7 @@ MODELOPT_FILE = "hf_quant_config.json"
 SETTINGS = ("config.json", MODELOPT_FILE)
 # Type, bits, strategy and group size, in the words of compressed-tensors.
 READABLE_WEIGHTS = (
+    ("int", 4, "group", 32),
     ("float", 4, "tensor_group", 16),
     ("float", 8, "channel", None),
     ("float", 8, "tensor", None),
@@ -32,7 +33,8 @@ def check_scheme(folder: Path, name: str) -> None:
     if unreadable:
         raise ExportError(
             f"{name} is already quantised with {unreadable[0]}, which gemkiln does not read. "
-            "Use the unquantised checkpoint, or an NVFP4 or FP8 release."
+            "Use the unquantised checkpoint, a compressed-tensors release in symmetric int4 with "
+            "groups of 32, or an NVFP4 or FP8 release."
         )
 
 
@@ -52,4 +54,8 @@ def _other(settings: dict[str, Any]) -> str | None:
             )
             if scheme not in READABLE_WEIGHTS:
                 return f"{method} {kind}{bits} by {strategy}{f' of {size}' if size else ''}"
+            if weights.get("symmetric") is False:
+                return f"{method} asymmetric {kind}{bits}"
+            if weights.get("actorder") in (True, "group", "dynamic"):
+                return f"{method} {kind}{bits} whose groups are reordered (actorder)"
     return None

@@ -19,6 +19,7 @@ from gemkiln.errors import ExportError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 ALL_ROWS = slice(None)
 LENGTH_BYTES = 8
 
@@ -71,6 +72,9 @@ class Tensors(Protocol):
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> NDArray[Any]: ...
 
+    def steps(self, name: str, rows: slice = ALL_ROWS) -> NDArray[np.float32] | None:
+        """For int4 weights, the scale of each 32 inputs, with NaN in any part that is not int4."""
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -119,7 +123,8 @@ def local_shards(folder: Path) -> dict[Path, int]:
     if unread := sorted(set(folder.glob("[!.]*.safetensors")) - set(paths)):
         raise ExportError(
             f"{unread[0]} is not one of the checkpoint's shards, and would be left out. "
-            "Merge it into the model if it is an adapter, or move it away."
+            f"Move it away. If it is a LoRA adapter, put it and its {ADAPTER_CONFIG_FILE} in a "
+            "folder of their own, and name that with --adapter."
         )
     return {path: path.stat().st_size for path in paths}
 

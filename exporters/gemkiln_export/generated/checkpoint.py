@@ -45,6 +45,9 @@ class GeneratedTensors:
         values *= np.float32(rest[-1] ** -0.5)
         return values
 
+    def steps(self, name: str, rows: slice = ALL_ROWS) -> None:
+        return None
+
 
 def _vector(name: str, size: int, random: np.random.Generator) -> NDArray[np.float64]:
     values: NDArray[np.float64] = random.normal(1, 0.1, size)

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
 from gemkiln.bundle.model import Attention
-from gemkiln_export.checkpoint.inventory import Tensor
+from gemkiln_export.checkpoint.inventory import Tensor, joined_steps
 from gemkiln_export.graphs.attention_body import attention_body
 from gemkiln_export.graphs.builder import Operand
 from gemkiln_export.graphs.components import Components, ExpertWeights, as_stored, frequencies
 from gemkiln_export.weights.file import Piece
 from gemkiln_export.weights.packing import PANEL, Format, pack, pack_gated
-from gemkiln_export.weights.quantize import importance_after
+from gemkiln_export.weights.quantize import Floats, importance_after
 
 # Some pieces, and the tensors that they read.
 Recipe = tuple[Sequence[Piece], Sequence[Tensor]]
@@ -55,10 +55,14 @@ class CpuComponents(Components):
         outputs, inputs = sum(tensor.shape[0] for tensor in tensors), tensors[0].shape[1]
 
         def piece() -> NDArray[Any]:
-            return pack(np.concatenate([tensor.read() for tensor in tensors]), form)
+            return pack(
+                np.concatenate([tensor.read() for tensor in tensors]),
+                form,
+                steps=joined_steps(*tensors),
+            )
 
         def part(tensor: Tensor, rows: slice) -> NDArray[Any]:
-            return pack(tensor.read(rows), form)
+            return pack(tensor.read(rows), form, steps=tensor.steps(rows))
 
         pieces: list[Piece] = [piece]
         if all(tensor.shape[0] % PANEL == 0 for tensor in tensors[:-1]):
@@ -71,8 +75,8 @@ class CpuComponents(Components):
         self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool
     ) -> ir.Value:
         form = (self._bulk_format if bulk else self._dense_format)(gate, up, down)
-        expand = [lambda: pack_gated(gate.read(), up.read(), form)]
-        contract = [lambda: pack(down.read(), form)]
+        expand = [lambda: pack_gated(gate.read(), up.read(), form, steps=joined_steps(gate, up))]
+        contract = [lambda: pack(down.read(), form, steps=down.steps())]
         weights = self._geglu(name, form, gate.shape[0], (expand, [gate, up]), (contract, [down]))
         return self.b.custom("GatedMlp", x, *weights)[0]
 
@@ -85,12 +89,17 @@ class CpuComponents(Components):
 
         importance = cache(lambda: importance_after(norm.read()))
 
+        def steps_of(stack: Tensor, expert: slice) -> Floats | None:
+            return None if (steps := stack.steps(expert)) is None else steps[0]
+
         def expand(expert: slice) -> NDArray[Any]:
             [both] = gate_up.read(expert)
-            return pack_gated(both[:inner], both[inner:], form, importance())
+            return pack_gated(
+                both[:inner], both[inner:], form, importance(), steps_of(gate_up, expert)
+            )
 
         def contract(expert: slice) -> NDArray[Any]:
-            return pack(down.read(expert)[0], form)
+            return pack(down.read(expert)[0], form, steps=steps_of(down, expert))
 
         each = [slice(expert, expert + 1) for expert in range(count)]
         expanding = [partial(expand, expert) for expert in each], [gate_up, norm]

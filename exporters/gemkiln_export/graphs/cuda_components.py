@@ -4,16 +4,13 @@ Every node needs a CUDA kernel that works without cuDNN. None computes on a shap
 it on the CPU, and none splits or joins unequal parts, which a CUDA graph cannot replay.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
-from typing import Any
+from collections.abc import Sequence
+from functools import cache, cached_property
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.contract import EXPERT_BLOCK
 from gemkiln.bundle.model import Attention, Rotary
 from gemkiln_export.checkpoint.inventory import Tensor
 from gemkiln_export.graphs import cuda_attention_bodies as bodies
@@ -22,7 +19,7 @@ from gemkiln_export.graphs.builder import Operand
 from gemkiln_export.graphs.components import Components, ExpertWeights, frequencies
 from gemkiln_export.weights.packing import Format
 from gemkiln_export.weights.quantize import Floats, importance_after
-from gemkiln_export.weights.stock_packing import interleaved, padded, quantized, tiled
+from gemkiln_export.weights.stock_packing import ExpertStack, interleaved, padded, tiled
 
 BF16 = Format.BF16.dtype
 # A router logit whose expert gets no weight.
@@ -74,9 +71,26 @@ class CudaComponents(Components):
         def contract_(expert: int) -> Floats:  # the operator has no scale for each expert
             return padded(down.read(slice(expert, expert + 1))[0] * scales()[expert])
 
-        wide, tall = tiled(width), tiled(inner)
-        first = self._stack((count, 2 * tall, wide), expand, [gate_up, weights.norm], importance)
-        second = self._stack((count, wide, tall), contract_, [down, weights.scales])
+        def expand_steps(expert: int) -> Floats | None:
+            steps = gate_up.steps(slice(expert, expert + 1))
+            return None if steps is None else interleaved(steps[0, :inner], steps[0, inner:])
+
+        def contract_steps(expert: int) -> Floats | None:
+            steps = down.steps(slice(expert, expert + 1))
+            return None if steps is None else steps[0] * scales()[expert]
+
+        wide, tall, bits = tiled(width), tiled(inner), contract.EXPERT_BITS[self._precision]
+        expanding = ExpertStack((count, 2 * tall, wide), expand, expand_steps, importance)
+        contracting = ExpertStack((count, wide, tall), contract_, contract_steps)
+        first, second = (
+            list(map(b.initializer, stack.add_to(self._file, sources[0].name, bits, sources)))
+            for stack, sources in (
+                (expanding, [gate_up, weights.norm]),
+                (contracting, [down, weights.scales]),
+            )
+        )
+        # No node reads these. They let an adapter's update to `down` be scaled as `down` was.
+        self.table(weights.scales, Format.FLOAT)
         if wide > width:
             x = self.narrowed(b.op("Pad", self.widened(x), [0, 0, 0, wide - width]))
         logits, routes = self._routed(logits, chosen)
@@ -100,40 +114,6 @@ class CudaComponents(Components):
         is_chosen = b.op("GreaterOrEqual", logits, last)
         kept = b.op("Where", is_chosen, b.op("Sub", logits, first), PASSED_OVER)
         return self.narrowed(kept), b.cast(routes, np.int32)
-
-    def _stack(
-        self,
-        shape: tuple[int, int, int],
-        matrix: Callable[[int], Floats],
-        sources: Sequence[Tensor],
-        importance: Callable[[], Floats | None] = lambda: None,
-    ) -> list[ir.Value]:
-        """One matrix of every expert: its weights, or its codes and their scales."""
-        count, outputs, inputs = shape
-        bits = contract.EXPERT_BITS[self._precision]
-        # Scales are written after all codes, and wait here so that nothing is quantised twice.
-        waiting: dict[int, NDArray[Any]] = {}
-
-        def codes(expert: int) -> NDArray[Any]:
-            found, waiting[expert] = quantized(matrix(expert), bits, importance())
-            return found
-
-        def scales(expert: int) -> NDArray[Any]:
-            if expert not in waiting:
-                codes(expert)
-            return waiting.pop(expert)
-
-        def add(part: str, dtype: Any, size: int, piece: Callable[[int], Any]) -> ir.Value:
-            name, pieces = f"{sources[0].name}.{part}", [partial(piece, e) for e in range(count)]
-            tensor = self._file.add(name, np.dtype(dtype), (count, outputs, size), pieces, sources)
-            return self.b.initializer(tensor)
-
-        if self._precision == "full":
-            return [add("weights", BF16, inputs, lambda expert: matrix(expert).astype(BF16))]
-        return [
-            add("codes", np.uint8, inputs * bits // 8, codes),
-            add("scales", BF16, inputs // EXPERT_BLOCK, scales),
-        ]
 
     def _heads(
         self,

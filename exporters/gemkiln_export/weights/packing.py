@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln_export.weights.quantize import Floats, quantize_int4, quantize_int8
+from gemkiln_export.weights.quantize import Floats, quantize
 
 PANEL = BLOCK = 32
 # The quantiser's passes over this many weights stay within a core's cache.
@@ -30,8 +30,12 @@ class Format(Enum):
         return -(-outputs // PANEL), -(-inputs // BLOCK), self.block_size
 
 
-def pack(matrix: Floats, form: Format, importance: Floats | None = None) -> NDArray[Any]:
-    """`matrix` is [outputs, inputs]; `importance` weighs each input's error in int4."""
+def pack(
+    matrix: Floats, form: Format, importance: Floats | None = None, steps: Floats | None = None
+) -> NDArray[Any]:
+    """`matrix` is [outputs, inputs]; `importance` weighs each input's error in int4; and `steps`
+    are an int4 release's own scales, as [outputs, blocks].
+    """
     panels, blocks, _ = shape = form.packed_shape(*matrix.shape)
     padding = (0, panels * PANEL - len(matrix)), (0, blocks * BLOCK - matrix.shape[1])
     if matrix.shape != (panels * PANEL, blocks * BLOCK):
@@ -43,30 +47,42 @@ def pack(matrix: Floats, form: Format, importance: Floats | None = None) -> NDAr
     if importance is not None:
         by_block = np.pad(importance, padding[1]).reshape(blocks, BLOCK).T
         importance = np.tile(by_block.repeat(PANEL, axis=1), step)
+    if steps is not None:
+        steps = np.pad(steps, (padding[0], (0, 0))).reshape(panels, PANEL, blocks).swapaxes(1, 2)
     packed = np.empty(shape, np.uint8)
     for first in range(0, panels, step):
         columns = np.ascontiguousarray(tiles[first : first + step].transpose(3, 0, 2, 1))
         records = packed[first : first + step].reshape(-1, form.block_size)
-        _quantize_into(records, columns.reshape(BLOCK, -1), form, importance)
+        stated = None if steps is None else steps[first : first + step].reshape(-1)
+        _quantize_into(records, columns.reshape(BLOCK, -1), form, importance, stated)
     return packed
 
 
 def pack_gated(
-    gate: Floats, up: Floats, form: Format, importance: Floats | None = None
+    gate: Floats,
+    up: Floats,
+    form: Format,
+    importance: Floats | None = None,
+    steps: Floats | None = None,
 ) -> NDArray[Any]:
-    """Panels alternate between gate and up, so that one task has both halves of a GeGLU."""
-    halves = np.stack([pack(gate, form, importance), pack(up, form, importance)], axis=1)
+    """Panels alternate between gate and up, so that one task has both halves of a GeGLU.
+    `steps` has the gate's rows above the up's.
+    """
+    above, below = (None, None) if steps is None else np.split(steps, 2)
+    halves = np.stack([pack(gate, form, importance, above), pack(up, form, importance, below)], 1)
     return halves.reshape(-1, *halves.shape[2:])
 
 
 def _quantize_into(
-    records: NDArray[np.uint8], columns: Floats, form: Format, importance: Floats | None
+    records: NDArray[np.uint8],
+    columns: Floats,
+    form: Format,
+    importance: Floats | None,
+    steps: Floats | None,
 ) -> None:
-    if form is Format.INT8:
-        (codes, scales), zero = quantize_int8(columns), 128
-    else:
-        weights = None if importance is None else importance[:, : columns.shape[1]]
-        (codes, scales), zero = quantize_int4(columns, weights), 8
+    bits, zero = (8, 128) if form is Format.INT8 else (4, 8)
+    weights = None if importance is None else importance[:, : columns.shape[1]]
+    codes, scales = quantize(columns, bits, weights, steps)
     # Four consecutive inputs make one little-endian word: [group, record, column].
     quads = (codes + np.float32(zero)).astype(np.int32).reshape(BLOCK // 4, 4, -1, PANEL)
     words = quads[:, 0] | quads[:, 1] << 8 | quads[:, 2] << 16 | quads[:, 3] << 24

@@ -4,12 +4,30 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from gemkiln_export.weights.grid import NEGLIGIBLE, find_steps
+
 Floats = NDArray[np.float32]
 
 # A block's largest weight is tried this many steps from zero: below 8 wastes range, above clips
 # it. On normal weights, 31 candidates leave only 0.4% less error than these five.
 INT4_REACHES = (8.0, 7.0, 7.5, 8.5, 9.0)
-NEGLIGIBLE = np.float32(1e-30)
+
+
+def quantize(
+    blocks: Floats, bits: int, importance: Floats | None = None, steps: Floats | None = None
+) -> tuple[Floats, Floats]:
+    """Codes and scales. A block that already lies on an int4 grid keeps its codes, at either width.
+
+    `steps` are the scales that a release states for its blocks, with NaN where it states none.
+    """
+    steps = find_steps(blocks) if steps is None else steps
+    if steps is not None and not np.isnan(steps).any():
+        return _round(blocks, _inverse(steps), -8, 7), _as_bf16(steps)
+    codes, scales = quantize_int4(blocks, importance) if bits == 4 else quantize_int8(blocks)
+    if steps is not None:
+        kept = ~np.isnan(steps)
+        codes[:, kept], scales[kept] = quantize(blocks[:, kept], bits, steps=steps[kept])
+    return codes, scales
 
 
 def quantize_int8(blocks: Floats) -> tuple[Floats, Floats]:

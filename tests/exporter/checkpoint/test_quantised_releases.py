@@ -1,4 +1,4 @@
-"""NVFP4 and FP8 checkpoints decode as compressed-tensors decodes them, and others are refused."""
+"""Int4, NVFP4 and FP8 checkpoints decode as in compressed-tensors, and others are refused."""
 
 import functools
 import json
@@ -18,6 +18,7 @@ from tests.support.published import shared
 from tests.support.releases import RELEASES, write_release
 
 EXPERT = "model.decoder.layers.1.experts.7.up_proj"
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,7 @@ def releases(checkpoints, tmp_path_factory):
 def test_every_tensor_decodes_as_in_compressed_tensors(releases, checkpoints, release):
     ours, theirs, original = map(local_tensors, [*releases(release), checkpoints("wide")])
     assert set(ours.names()) == set(theirs.names()) == set(original.names())
+    assert ours.is_nvfp4 == release.startswith("nvfp4")
     for name in ours.names():
         found, expected = (tensors.read(name).astype(np.float32) for tensors in (ours, theirs))
         # ModelOpt multiplies by a rounded inverse, which now and then tips a rounding to bf16.
@@ -87,6 +89,8 @@ def compressed(**weights):
             compressed(type="int", num_bits=4, strategy="group", group_size=128),
             "compressed-tensors int4 by group of 128",
         ),
+        ("quantization_config", compressed(**INT4, symmetric=False), "asymmetric int4"),
+        ("quantization_config", compressed(**INT4, actorder="group"), "reordered"),
         ("quantization_config", compressed(type="float", num_bits=8, strategy="block"), "by block"),
         ("quantization_config", compressed() | {"transform_config": {"a": 1}}, "a transform"),
         ("quantization_config", "yes", "settings that cannot be read"),
