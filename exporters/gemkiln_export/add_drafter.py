@@ -5,7 +5,6 @@ from pathlib import Path
 from gemkiln.bundle.manifest import (
     DRAFTER_FILES,
     FORMAT_VERSION,
-    MANIFEST_FILE,
     DrafterEntry,
     Manifest,
 )
@@ -15,7 +14,7 @@ from gemkiln_export.disk import amending, flush, require_space
 from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, read_drafter
 from gemkiln_export.drafters.assistant.config import check_assistant
 from gemkiln_export.hub.locate import locate
-from gemkiln_export.plan import OnProgress, checksums, plan_drafter, save_manifest, write_files
+from gemkiln_export.plan import OnProgress, checksums, plan_drafter, replace_manifest, write_files
 
 
 def find_drafter(source: str) -> DrafterCheckpoint:
@@ -37,10 +36,10 @@ def add_drafter(
         write_files([plan], work, on_progress)
         manifest = with_drafter(bare, drafter, work)
         flush(*work.iterdir())
-        _replace_manifest(bare, work, folder)
+        replace_manifest(bare, work, folder)
         for name in DRAFTER_FILES:
             (work / name).replace(folder / name)
-        _replace_manifest(manifest, work, folder)
+        replace_manifest(manifest, work, folder)
     mark_checked(folder, manifest)
     return manifest
 
@@ -53,10 +52,3 @@ def with_drafter(manifest: Manifest, drafter: DrafterCheckpoint, written_in: Pat
             "files": manifest.files | checksums(written_in, DRAFTER_FILES),
         }
     )
-
-
-def _replace_manifest(manifest: Manifest, work: Path, folder: Path) -> None:
-    written = save_manifest(manifest, work)
-    flush(written, folder)
-    written.replace(folder / MANIFEST_FILE)
-    flush(folder)

@@ -20,6 +20,7 @@ from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
 from gemkiln_export.checkpoint.names import Names
+from gemkiln_export.disk import flush
 from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, check_fit
 from gemkiln_export.drafters.assistant.graph import build_assistant
 from gemkiln_export.families import family_of
@@ -163,6 +164,14 @@ def checksums(folder: Path, names: Iterable[str]) -> dict[str, Checksum]:
 def save_manifest(manifest: Manifest, folder: Path) -> Path:
     (folder / files.MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1), "utf-8")
     return folder / files.MANIFEST_FILE
+
+
+def replace_manifest(manifest: Manifest, work: Path, folder: Path) -> None:
+    """In one step, from the folder `work` on the same disk."""
+    written = save_manifest(manifest, work)
+    flush(written, folder)
+    written.replace(folder / files.MANIFEST_FILE)
+    flush(folder)
 
 
 def _compare(original: Tensor, copy: Tensor) -> NDArray[Any]:

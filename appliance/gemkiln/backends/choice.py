@@ -70,6 +70,6 @@ def _command_for_other_target(bundle: Bundle) -> str:
     words = ["gemkiln", "pull", manifest.source.name, "--target", other]
     precision = manifest.precision if manifest.precision in PRECISIONS[other] else "q4"
     words += ["--precision", precision, "--name", f"{stem.lstrip('.+-')[:90]}-{other}"]
-    return shlex.join(
-        [*words, *(["--drafter", manifest.drafter.source.name] if manifest.drafter else [])]
-    )
+    words += ["--drafter", manifest.drafter.source.name] if manifest.drafter else []
+    words += ["--adapter", manifest.adapter.source.name] if manifest.adapter else []
+    return shlex.join(words)

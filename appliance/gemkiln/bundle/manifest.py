@@ -43,6 +43,10 @@ DRAFTER_FILES = DRAFTER_MODEL_FILE, DRAFTER_GRAPH_FILE, DRAFTER_WEIGHTS_FILE = (
     "drafter.onnx",
     "drafter.weights",
 )
+# An adapter has its own graphs. They read the base's weights too, and run in place of the base's.
+ADAPTED_GRAPHS = {BACKBONE_FILE: "adapted_backbone.onnx", VISION_FILE: "adapted_vision.onnx"}
+ADAPTER_WEIGHTS_FILE = "adapter.weights"
+ADAPTER_FILES = (ADAPTER_WEIGHTS_FILE, *ADAPTED_GRAPHS.values())
 
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
@@ -66,6 +70,11 @@ class DrafterEntry(Record):
     source: Source
 
 
+class AdapterEntry(Record):
+    source: Source
+    adapts_experts: bool
+
+
 class Manifest(Record):
     format_version: int
     exporter_version: str
@@ -75,6 +84,7 @@ class Manifest(Record):
     precision: Precision
     has_vision: bool = True
     drafter: DrafterEntry | None = None
+    adapter: AdapterEntry | None = None
     files: dict[FileName, Checksum]
 
     @property
@@ -88,7 +98,20 @@ class Manifest(Record):
             *(VISION_FILES if self.has_vision else ()),
             *((NEXT_TOKEN_FILE,) if self.target == "cuda" else ()),
             *(DRAFTER_FILES if self.drafter else ()),
+            *(self._adapter_files if self.adapter else ()),
         )
+
+    @property
+    def _adapter_files(self) -> tuple[str, ...]:
+        return ADAPTER_FILES if self.has_vision else ADAPTER_FILES[:-1]
+
+    def graph_file(self, name: str) -> str:
+        """The file that runs as the graph `name`."""
+        return ADAPTED_GRAPHS.get(name, name) if self.adapter else name
+
+    def without_adapter(self) -> "Manifest":
+        files = {name: file for name, file in self.files.items() if name not in ADAPTER_FILES}
+        return self.model_copy(update={"adapter": None, "files": files})
 
     def without_drafter(self) -> "Manifest":
         files = {name: file for name, file in self.files.items() if name not in DRAFTER_FILES}
@@ -99,6 +122,8 @@ def damaged(folder: Path, fault: str) -> BundleError:
     remedy = "remove it and export again"
     if fault.startswith(DRAFTER_FILES):
         remedy = f"give it its drafter anew with `gemkiln export {folder} --drafter SOURCE`"
+    if fault.startswith(ADAPTER_FILES):
+        remedy = f"give it its adapter anew with `gemkiln export {folder} --adapter SOURCE`"
     return BundleError(f"The bundle {folder} is damaged: {fault}. Copy it again, or {remedy}.")
 
 

@@ -66,7 +66,7 @@ class Runner:
         self._cache = CacheBuffers(model.text, plan.pages, element, engine)
         shared = {**self._cache.buffers, "table": engine.kept(mapped_table(bundle))}
         self._backbone = engine.open(
-            bundle.folder / BACKBONE_FILE,
+            bundle.folder / bundle.manifest.graph_file(BACKBONE_FILE),
             contract.backbone(model.text, element, engine.target),
             shared,
             retyped=element != contract.cache_element(bundle.manifest.precision, engine.target),
@@ -74,7 +74,9 @@ class Runner:
         self._head = CanvasHead(bundle, engine, shared, plan.sampled_rows)
         if model.vision:
             signature = contract.vision(model.text, model.vision, engine.target)
-            self._vision = engine.open(bundle.folder / VISION_FILE, signature)
+            self._vision = engine.open(
+                bundle.folder / bundle.manifest.graph_file(VISION_FILE), signature
+            )
         self.next_token = NextTokenHead(bundle, engine, shared)
         self.speculation = Speculation(
             self.next_token, open_drafter(bundle, engine, shared, element)

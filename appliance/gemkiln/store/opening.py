@@ -16,12 +16,14 @@ def open_bundle(
     *,
     trust_stamps: bool = True,
     with_drafter: bool = True,
+    with_adapter: bool = True,
     starter_target: Target = "cpu",
 ) -> Bundle:
     try:
         folder = starter_bundle(starter_target) if model == STARTER else find_model(model)
         manifest = read_manifest(folder)
         manifest = manifest if with_drafter else manifest.without_drafter()
+        manifest = manifest if with_adapter else manifest.without_adapter()
         check_files(folder, manifest, trust_stamps=trust_stamps)
         description = Model.model_validate_json((folder / MODEL_FILE).read_bytes())
     except OSError as error:

@@ -1,9 +1,19 @@
 """The yardstick for a quantised bundle: the same weights, rounded to nearest at the same widths."""
 
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gemkiln.bundle.manifest import Precision
+from gemkiln_export.checkpoint.folder import local_tensors
+from gemkiln_export.weights.grid import find_steps
 from gemkiln_export.weights.packing import BLOCK
+
+# From a weight's name and its values to the values that a replay uses.
+Rounding = Callable[[str, torch.Tensor], torch.Tensor]
 
 QUANTISED_PARTS = (".self_attn.", ".mlp.", ".self_conditioning.", ".experts.")
 
@@ -14,11 +24,32 @@ def plainly_rounded(
     """In a `dense` model, the text model's MLPs have the precision that experts have elsewhere."""
     if name.endswith(".embed_tokens.weight"):
         return weight.bfloat16().float()
-    if weight.ndim == 1 or not any(part in name for part in QUANTISED_PARTS):
-        return weight
+    bits = _bits(precision, name, dense=dense) if weight.ndim > 1 else None
+    return round_to_nearest(weight, bits) if bits else weight
+
+
+def yardstick_precision(precision: Precision, checkpoint: Path, *, dense: bool) -> Precision:
+    """A bundle loses nothing to 4 bits if its source lies on that grid, and is then held to q8."""
+    tensors = local_tensors(checkpoint)
+    samples = [
+        tensors.read(name, slice(1)).astype(np.float32)
+        for name in tensors.names()
+        if name.endswith(("_proj", "_proj.weight")) and _bits(precision, name, dense=dense) == 4
+    ]
+    return "q8" if samples and all(map(_is_on_grid, samples)) else precision
+
+
+def _is_on_grid(rows: NDArray[np.float32]) -> bool:
+    first_blocks = rows.reshape(-1, rows.shape[-1])[:, :BLOCK]
+    return find_steps(first_blocks.T) is not None
+
+
+def _bits(precision: Precision, name: str, *, dense: bool) -> int | None:
+    if not any(part in name for part in QUANTISED_PARTS):
+        return None
     is_bulk = ".experts." in name or (dense and ".mlp." in name and ".vision_tower." not in name)
     in_4_bits = {"q4": is_bulk, "q4-small": ".vision_tower." not in name}
-    return round_to_nearest(weight, 4 if in_4_bits.get(precision) else 8)
+    return 4 if in_4_bits.get(precision) else 8
 
 
 def experts_rounded(precision: Precision, name: str, weight: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """transformers' own model, with each weight in memory only while its module runs.
 
-The embedding table stays loaded. Experts are read one at a time, as the reference indexes them.
+The embedding table stays loaded. Experts are read one at a time, as the reference indexes them,
+but for those with an adapter, whose update PEFT adds to the whole stack.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,8 +23,8 @@ from gemkiln_export.checkpoint.folder import local_tensors
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor
 from gemkiln_export.checkpoint.tensors import ALL_ROWS
 from gemkiln_export.families import family_in
-
-Rounding = Callable[[str, torch.Tensor], torch.Tensor]
+from gemkiln_export.reference.adapting import attach_adapter
+from gemkiln_export.reference.rounding import Rounding
 
 CLASSES: dict[str, Any] = {
     "diffusion_gemma": DiffusionGemmaForBlockDiffusion,
@@ -48,7 +49,10 @@ class _Stack:
 
 @contextmanager
 def streamed_model(
-    folder: Path, rounding: Rounding = unrounded, dtype: torch.dtype = torch.float32
+    folder: Path,
+    rounding: Rounding = unrounded,
+    dtype: torch.dtype = torch.float32,
+    adapter: Path | None = None,
 ) -> Iterator[Any]:
     config = AutoConfig.from_pretrained(folder, local_files_only=True)
     family, tensors = family_in(folder, str(folder)), local_tensors(folder)
@@ -73,23 +77,29 @@ def streamed_model(
     for rows in stored.slices():
         table[rows] = read(stored, rows)
 
-    for name, placeholder in model.state_dict().items():
-        if names.is_vision(name) and not has_tower:
+    def is_absent(name: str) -> bool:
+        return names.is_vision(name) and not has_tower
+
+    placeholders, modules = model.state_dict(), dict(model.named_modules())
+    if adapter:
+        attach_adapter(model, adapter, is_absent)
+    for name, placeholder in placeholders.items():
+        if is_absent(name):
             continue
         owner, _, attribute = name.rpartition(".")
-        module = model.get_submodule(owner)
+        module, wrapper = modules[owner], model.get_submodule(owner)
         if config.model_type == "gemma4_text":  # its weights may keep their multimodal names
             name = name.replace("model.", f"{names.text}.", 1)
         tensor = inventory.take(names.original(name), *placeholder.shape)
         delattr(module, attribute)
         if names.original(name) == names.embedding:
             setattr(module, attribute, table)
-        elif owner.endswith(".experts"):
+        elif owner.endswith(".experts") and wrapper is module:
             setattr(module, attribute, _Stack(partial(read, tensor)))
         elif len(tensor.shape) == 1 or ".patch_embedder." in name:  # small, or read by a parent
             setattr(module, attribute, read(tensor))
         else:
-            _load_while_running(module, attribute, partial(read, tensor))
+            _load_while_running(wrapper, module, attribute, partial(read, tensor))
     try:
         yield model.eval()
     finally:
@@ -97,9 +107,14 @@ def streamed_model(
         table.set_(torch.UntypedStorage())
 
 
-def _load_while_running(module: Any, attribute: str, read: Callable[[], torch.Tensor]) -> None:
-    module.register_forward_pre_hook(lambda *_: setattr(module, attribute, read()))
-    module.register_forward_hook(lambda *_: delattr(module, attribute))
+def _load_while_running(
+    wrapper: Any, module: Any, attribute: str, read: Callable[[], torch.Tensor]
+) -> None:
+    """`wrapper` is PEFT's around the module, or else the module itself."""
+    wrapper.register_forward_pre_hook(
+        lambda *_: setattr(module, attribute, torch.nn.Parameter(read(), requires_grad=False))
+    )
+    wrapper.register_forward_hook(lambda *_: delattr(module, attribute))
 
 
 def _compute_buffers(model: Any) -> None:

@@ -21,6 +21,7 @@ from gemkiln.backends.runtime_graphs import small_graph
 from gemkiln.backends.sessions import Session
 from gemkiln.backends.tensors import DTYPES, Tensor, Tensors
 from gemkiln.bundle.contract import Element, Port, Signature
+from gemkiln.bundle.manifest import ADAPTED_GRAPHS
 from gemkiln.errors import GemkilnError
 
 ERRORS_ONLY = 3
@@ -29,6 +30,8 @@ UPLOAD_BYTES = 64 << 20
 
 # For each graph's file, the sizes of its dimensions in each warm-up run.
 WarmUps = Mapping[str, Sequence[Mapping[str, int]]]
+# An adapter's graphs are warmed up and replayed like those that they replace.
+BASE_GRAPHS = {adapted: base for base, adapted in ADAPTED_GRAPHS.items()}
 
 
 class CudaEngine(Engine):
@@ -63,7 +66,8 @@ class CudaEngine(Engine):
         *,
         retyped: bool = False,
     ) -> Graph:
-        replayed = isinstance(graph, Path) and graph.name in self._replayed
+        name = BASE_GRAPHS.get(graph.name, graph.name) if isinstance(graph, Path) else ""
+        replayed = name in self._replayed
         if isinstance(graph, Path):
             with _releasing_pages(graph.parent):
                 session = sessions.open_graph(
@@ -73,8 +77,7 @@ class CudaEngine(Engine):
             session = self._session(graph, replayed)
         kind = ReplayedGraph if replayed else Graph
         self._graphs.append(opened := kind(self, session, signature, resident or {}))
-        if isinstance(graph, Path):
-            self._cold += [(opened, sizes) for sizes in self._warm_ups.get(graph.name, ())]
+        self._cold += [(opened, sizes) for sizes in self._warm_ups.get(name, ())]
         return opened
 
     def warm_up(self) -> None:

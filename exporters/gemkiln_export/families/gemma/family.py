@@ -54,7 +54,8 @@ class Gemma(Family):
     def names(self, model: Model, stored: Collection[str]) -> Names:
         if model.architecture == "diffusion_gemma":
             return DIFFUSION_NAMES
-        return TEXT_ONLY_NAMES if TEXT_ONLY_NAMES.embedding in stored else GEMMA4_NAMES
+        text_only = any(name.startswith(f"{TEXT_ONLY_NAMES.text}.layers.") for name in stored)
+        return TEXT_ONLY_NAMES if text_only else GEMMA4_NAMES
 
     def build_backbone(self, lowering: Lowering, embedding: ir.ExternalTensor) -> bytes:
         return build_backbone(lowering, embedding)

@@ -1,0 +1,1 @@
+"""LoRA adapters: reads one, and applies it to a finished bundle's graphs."""
