@@ -43,7 +43,14 @@ def test_a_full_queue_is_429_and_a_waiting_stream_is_kept_alive(bundles, monkeyp
 
 
 @pytest.mark.parametrize(
-    "route, body", [(CHAT, HELLO), (CHAT, HELLO | {"stream": True}), ("/v1/fill", {"text": "[_]"})]
+    "route, body",
+    [
+        (CHAT, HELLO),
+        (CHAT, HELLO | {"stream": True}),
+        (CHAT, HELLO | {"n": 9}),
+        ("/v1/messages", HELLO | {"stream": True}),
+        ("/v1/fill", {"text": "[_]"}),
+    ],
 )
 def test_a_client_that_leaves_ends_its_work(bundles, route, body):
     app = Watched(bundles())
@@ -54,6 +61,28 @@ def test_a_client_that_leaves_ends_its_work(bundles, route, body):
         wait_until(lambda: app.load == Load(running=0, waiting=0))
         app.running.set()
     assert len(app.batches) == 1
+
+
+@pytest.mark.parametrize(
+    "route, body, beat",
+    [("/v1/messages", HELLO, "ping"), ("/v1/responses", {"input": "Hi"}, "response.in_progress")],
+)
+def test_a_protocol_with_named_events_has_its_own_keep_alive(
+    bundles, monkeypatch, route, body, beat
+):
+    monkeypatch.setattr(relay, "KEEP_ALIVE_SECONDS", 0.02)
+    app = Watched(bundles())
+    app.running.clear()
+    body = body | {"stream": True, "max_tokens": 1, "max_steps": 1}
+    with (
+        running(app) as address,
+        plain_client(address) as client,
+        client.stream("POST", route, json=body) as held,
+    ):
+        names = (line[7:] for line in held.iter_lines() if line.startswith("event: "))
+        assert [next(names) for _ in range(5)][2:] == [beat] * 3
+        app.running.set()
+        assert list(names)[-1] in ("message_stop", "response.incomplete")
 
 
 @pytest.mark.parametrize("canvas_length", [1, 2, 3, 256])

@@ -110,3 +110,9 @@ def test_a_model_answers_to_its_hub_id(bundles, tmp_path, source, statuses):
 )
 def test_a_bad_default_stops_the_start(setting, words):
     assert words in in_process("serve", "starter", "--default", setting, expect=1).stderr
+
+
+def test_a_default_that_plain_requests_cannot_use_is_pointed_out(bundles):
+    with saying(bundles(), "Hi") as appliance:
+        assert Policy({"max_steps": 3}).idle_default(appliance) is None
+        assert "--default min_p" in Policy({"min_p": 0.1}).idle_default(appliance)

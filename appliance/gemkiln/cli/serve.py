@@ -96,6 +96,8 @@ def serve(
         access = Access(api_key, is_loopback(listener), host, tuple(allow_host or ()), origins)
         loaded.while_loaded(lambda app: announced(listener, access.own_token, app.folder))
         running = Server(build_site(loaded, access, page, policy), drain_seconds)
+        if note := policy.idle_default(loaded.appliance):
+            say(note, "yellow")
         _introduce(loaded.appliance, address(listener))
         running.run([listener])
 
@@ -110,4 +112,5 @@ def _introduce(appliance: Appliance, address: str) -> None:
     room = f"A context of {appliance.context:,} tokens for {appliance.slots} at once"
     say(f"{room}, in up to {decimal(appliance.planned_memory)} of memory.", "dim")
     say(f"OpenAI clients take the base URL {address}/v1", "dim")
+    say(f"Anthropic clients take {address}", "dim")
     say(f"Serving {appliance.name} at {address} (Ctrl-C stops it)")

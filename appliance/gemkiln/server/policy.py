@@ -39,6 +39,16 @@ class Policy:
             )
             raise Refusal(404, message, "model_not_found", "model")
 
+    def idle_default(self, appliance: Appliance) -> str | None:
+        """Why a default has no effect on a plain chat with this model, if one has none."""
+        try:
+            read_options(self.defaults).for_model(
+                appliance.modes, has_drafter=appliance.has_drafter
+            )
+        except RequestError as error:
+            return f"--default {error.param} holds only for requests that it suits: {error}"
+        return None
+
     def settle(self, order: Order[Any], appliance: Appliance) -> Json:
         """Takes from `order` the options that its mode has no use for, and returns its defaults."""
         defaults = dict(order.fallbacks if isinstance(order, ReplyOrder) else {}) | {

@@ -10,6 +10,7 @@ from tests.support.serving import events_of, png_url
 
 CHAT = "/v1/chat/completions"
 SCHEMA = {"enum": ["red", "blue"]}
+HOT = {"mode": "autoregressive", "temperature": 20, "max_tokens": 8}
 
 
 def ask(http, content="Count from 1 to 9", **fields):
@@ -31,6 +32,7 @@ def essence(response):
         {"stop": [""], "tools": [], "functions": [], "best_of": 1, "skip_special_tokens": True},
         {"stream": False, "stream_options": {"include_usage": True}, "chat_template_kwargs": {}},
         {"structured_outputs": {"json": None, "json_object": False}, "guided_regex": None},
+        {"reasoning_effort": "", "response_format": {}},
         {"thinking": {"type": "disabled"}, "store": False, "response_format": {"type": "text"}},
     ],
 )
@@ -54,6 +56,7 @@ def test_a_value_that_asks_for_nothing_changes_nothing(http, fields):
         ({"vllm_xargs": {"max_denoising_steps": 1}}, {"max_steps": 1}),
         ({"structured_outputs": {"json": SCHEMA}}, {"schema": SCHEMA}),
         ({"guided_json": json.dumps(SCHEMA)}, {"schema": SCHEMA}),
+        ({"top_p": 0, **HOT}, {"top_k": 1, **HOT}),
         ({"n_predict": 2}, {"max_tokens": 2}),
     ],
 )
@@ -115,6 +118,18 @@ def test_an_option_of_one_mode_is_honoured_there_and_named_in_the_other(http):
 def test_a_guarantee_is_never_ignored(http, fields, param):
     response = ask(http, **fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_strict_decides_whether_a_schema_is_refused_first_or_checked_afterwards(http):
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+
+    def shaped(strict, **fields):
+        named = {"name": "a", "strict": strict, "schema": schema | {"uniqueItems": True}}
+        return ask(http, response_format={"type": "json_schema", "json_schema": named}, **fields)
+
+    assert shaped(True, stream=True).status_code == 400
+    assert events_of(shaped(False, stream=True))[-1]["error"]["code"] == "schema_mismatch"
+    assert shaped(False).json()["error"]["code"] == "schema_mismatch"
 
 
 def test_choice_i_of_n_is_the_reply_for_seed_plus_i(http):

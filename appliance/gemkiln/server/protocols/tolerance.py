@@ -65,19 +65,26 @@ GUARANTEES = {
 # A misspelling of one of these is refused too.
 OFTEN_MEANT = ("schema", "response_format", "tools", "tool_choice", "structured_outputs")
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+NAMED_SCHEMA = {"name", "description", "schema", "strict"}
+EMPTY: tuple[object, ...] = (None, "", [], {})
+
 
 def _same(value: Any) -> Any:
     return value
 
 
 def _effort(effort: Any) -> bool:
-    if not isinstance(effort, str):
-        raise ValueError("It should be a word such as 'none', 'low' or 'high'")
+    if effort not in EFFORTS:
+        raise ValueError(f"It should be one of {', '.join(EFFORTS)}")
     return effort not in ("none", "minimal")
 
 
 def _schema_of(shape: Any) -> Any:
-    """The schema in a response format. The three chat protocols nest it differently."""
+    """The schema in a response format. The three chat protocols nest it differently.
+
+    The `schema` option reads `strict` and `description` from a wrapper.
+    """
     match shape:
         case {"type": "text", **rest} if not any(rest.values()):
             return None
@@ -91,15 +98,11 @@ def _schema_of(shape: Any) -> Any:
             raise ValueError(
                 "It should be of type text or json_object, or json_schema with its schema"
             )
-    schema, purpose = named.get("schema", {}), named.get("description")
-    if not isinstance(schema, dict):
+    if not isinstance(schema := named.get("schema", {}), dict):
         raise ValueError("Its schema should be an object")
-    if purpose:
-        schema = schema | {"description": f"{purpose} {schema.get('description', '')}".rstrip()}
-    return schema
+    notes = {name: named[name] for name in ("description", "strict") if named.get(name)}
+    return {"schema": schema, **notes} if notes else schema
 
-
-NAMED_SCHEMA = {"name", "description", "schema", "strict"}
 
 # Other names for our options, each with the conversion of its value.
 SYNONYMS: dict[str, tuple[str, Callable[[Any], Any]]] = {
@@ -141,13 +144,15 @@ def sort_fields(
         if name in LABELS or value in NEUTRAL.get(name, ()):
             continue
         option, convert = SYNONYMS.get(name, (name, _same))
+        if convert is not _same and value in EMPTY:
+            continue
         try:
             value = _in_our_terms(option, convert(value))
         except ValueError as error:
             raise Refusal(400, f"{name} cannot be used. {error}.", "invalid_value", name) from None
         if option in allowed:
             yield name, option, value
-        elif value not in (None, "", [], {}):
+        elif value not in EMPTY:
             _refuse_a_guarantee(name, option)
             yield name, None, value
 
@@ -163,12 +168,14 @@ def _flattened(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _in_our_terms(option: str, value: Any) -> Any:
-    """Other servers spell "no limit" and "none" as -1 or as an empty text."""
+    """Values that other servers take and the Python API does not, such as -1 for no limit."""
     match option, value:
         case "max_tokens", -1:
             return None
         case "top_k", -1:
             return 0
+        case "top_p", 0:  # the likeliest token alone
+            return 1e-9
         case "stop", "":
             return None
         case "stop", list() | tuple():
