@@ -177,6 +177,8 @@ def test_errors_have_anthropics_shape_from_the_gate_on(client, starter, http):
     assert "messages[0].content[0]" in fault(
         anthropic.BadRequestError, create, **asking([by_address])
     )
+    openais = {"type": "image_url", "image_url": {"url": "data:"}}
+    assert "content[0]" in fault(anthropic.BadRequestError, create, **asking([openais]))
     assert http.post(ROUTE, content="{").json()["type"] == "error"
     assert [model.display_name for model in client.models.list()] == ["starter"]
 

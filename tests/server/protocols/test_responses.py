@@ -188,6 +188,7 @@ def test_hosted_tools_are_named_unless_one_is_forced(http):
     [
         ({"input": []}, "input"),
         ({"input": "7" * 5000}, "input"),
+        ({"input": [{"type": "input_text", "text": "Hello"}]}, "input[0]"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),

@@ -13,6 +13,12 @@ from gemkiln.server.protocols.protocol import Json, with_options
 
 Stop = Annotated[str, Field(max_length=limits.LONGEST_STOP)]
 Stops = Annotated[list[Stop], Field(max_length=limits.MOST_STOPS)]
+# The types, in any protocol, of what a user says or shows. In the wrong place one is refused, and
+# not ignored as a hosted tool's work is.
+USERS_CONTENT = (
+    *("text", "image", "image_url", "document", "file", "audio", "video"),
+    *("input_text", "input_image", "input_file", "input_audio"),
+)
 
 
 class ReplyBody(with_options(CHAT_OPTIONS)):  # type: ignore[misc]

@@ -3,13 +3,13 @@
 from itertools import groupby
 from typing import Any
 
-from gemkiln.server.protocols.parts import file_part, function_call, image_part, text_part
+from gemkiln.server.protocols.parts import USERS_CONTENT, file_part, function_call, image_part, text_part
 from gemkiln.server.protocols.protocol import Json, unreadable
 
 # Claude Code's first system block is for Anthropic's billing. It differs from one request to the
 # next, so no prompt that began with it would be found in the prefix cache.
 BILLING = "x-anthropic-billing-header:"
-READ = ("text", "image", "document", "search_result", "thinking", "tool_use", "tool_result")
+NEVER_IGNORED = (*USERS_CONTENT, "search_result", "thinking", "tool_use", "tool_result")
 
 
 class Conversation:
@@ -91,7 +91,7 @@ class Conversation:
                 return [*_labels(block, "title", "source"), *self._parts(content, where)]
             case {"type": "tool_reference", "tool_name": str(name)}:
                 return [text_part(name)]
-            case {"type": str(kind)} if kind not in READ:  # a hosted tool's work, or the like
+            case {"type": str(kind)} if kind not in NEVER_IGNORED:  # a hosted tool's work, or the like
                 self.ignored.append(f"messages.{kind}")
                 return []
         raise unreadable(

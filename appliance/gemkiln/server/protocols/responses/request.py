@@ -9,7 +9,7 @@ from pydantic import Field
 from gemkiln.api.appliance import Appliance
 from gemkiln.server import limits
 from gemkiln.server.errors import Refusal
-from gemkiln.server.protocols.parts import ReplyBody
+from gemkiln.server.protocols.parts import USERS_CONTENT, ReplyBody
 from gemkiln.server.protocols.protocol import Json, ReplyOrder, Route, unreadable
 from gemkiln.server.protocols.responses.items import KNOWN, kind_of, message_of
 from gemkiln.server.protocols.responses.memory import Items, Memory
@@ -101,10 +101,11 @@ class ResponseOrder(ReplyOrder[ResponseBody]):
                     tools += declared
                 case kind, _ if kind in KNOWN:
                     messages.append(message_of(item, f"input[{number}]"))
-                case str(kind), _:  # a hosted tool's work, or another provider's own state
+                case str(kind), _ if kind not in USERS_CONTENT:
+                    # a hosted tool's work, or another provider's own state
                     self.ignored.append(f"input.{kind}")
                 case _:
-                    raise unreadable(f"input[{number}].type", "a text")
+                    raise unreadable(f"input[{number}]", "a message with a role and this as its content")
         return messages, tools
 
     def _recall(self, key: str, param: str) -> Items:
