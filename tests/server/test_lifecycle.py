@@ -87,8 +87,9 @@ def test_a_protocol_with_named_events_has_its_own_keep_alive(
 
 @pytest.mark.parametrize("canvas_length", [1, 2, 3, 256])
 def test_two_calls_stream_with_their_indices_and_the_whole_replys_arguments(bundles, canvas_length):
-    said = '<|tool_call>call:a{x:<|"|>答<|"|>}<tool_call|><|tool_call>call:b{}<tool_call|>'
-    request = HELLO | {"tools": [tool()], "seed": 1, "extra_body": {"canvas_length": canvas_length}}
+    said = '<|tool_call>call:a{city:<|"|>答<|"|>}<tool_call|><|tool_call>call:b{}<tool_call|>'
+    tools = [tool("a"), tool("b")]
+    request = HELLO | {"tools": tools, "seed": 1, "extra_body": {"canvas_length": canvas_length}}
     with running(saying(bundles(), said)) as address, openai_client(address) as client:
         whole = client.chat.completions.create(**request).choices[0].message.tool_calls
         chunks = client.chat.completions.create(**request, stream=True)
@@ -96,7 +97,7 @@ def test_two_calls_stream_with_their_indices_and_the_whole_replys_arguments(bund
     assert [call.model_dump() for call in streamed] == [
         call.model_dump() | {"index": index} for index, call in enumerate(whole)
     ]
-    assert [json.loads(call.function.arguments) for call in whole] == [{"x": "答"}, {}]
+    assert [json.loads(call.function.arguments) for call in whole] == [{"city": "答"}, {}]
 
 
 def test_a_fault_of_the_model_is_an_error_streamed_or_not(bundles):

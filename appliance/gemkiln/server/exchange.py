@@ -17,9 +17,11 @@ from gemkiln.server.errors import AsciiJson, as_refusal
 from gemkiln.server.metrics import Metrics
 from gemkiln.server.policy import IGNORED_HEADER, Policy
 from gemkiln.server.protocols.protocol import Json, QueryOrder, ReplyOrder, Sent, Writer
-from gemkiln.server.relay import event_stream, while_connected
+from gemkiln.server.relay import event_stream, tick, while_connected
 
 Result = TypeVar("Result")
+# An event with the index of its reply, or None when a keep-alive is due.
+Arrival = tuple[int, Event] | None
 
 
 class Exchange:
@@ -53,7 +55,7 @@ class Exchange:
         first = await self._with_defaults(partial(self._start, order, 0))
         writer = order.writer(self._appliance)
         if order.streamed:
-            return event_stream(self._streamed(order, first, writer), writer, self._headers)
+            return event_stream(self._streamed(order, first, writer), self._headers)
         async with aclosing(self._written(order, first, writer)) as events:
             async for _ in events:
                 pass
@@ -100,7 +102,11 @@ class Exchange:
         async with first, aclosing(self._merged(order, first)) as events:
             for sent in writer.opening():
                 yield sent
-            async for index, event in events:
+            async for arrival in events:
+                if arrival is None:
+                    yield writer.keep_alive()
+                    continue
+                index, event = arrival
                 if isinstance(event, Reply):
                     self._metrics.count_work(event.stats)
                     self._replies[index] = event
@@ -109,13 +115,11 @@ class Exchange:
         for sent in writer.closing(self._in_order()):
             yield sent
 
-    async def _merged(
-        self, order: ReplyOrder[Any], first: Stream
-    ) -> AsyncGenerator[tuple[int, Event]]:
+    async def _merged(self, order: ReplyOrder[Any], first: Stream) -> AsyncGenerator[Arrival]:
         """The events of all replies. No more run than there are slots, to leave the queue free."""
         count = len(order.prompts) * order.choices
         waiting = iter(range(count))
-        arrived: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue()
+        arrived: asyncio.Queue[Arrival | Exception] = asyncio.Queue()
 
         async def work() -> None:
             try:
@@ -128,6 +132,7 @@ class Exchange:
                 arrived.put_nowait(error)
 
         workers = [asyncio.create_task(work()) for _ in range(min(count, self._appliance.slots))]
+        workers.append(asyncio.create_task(tick(partial(arrived.put_nowait, None))))
         try:
             while len(self._replies) < count:
                 if isinstance(item := await arrived.get(), Exception):

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
 
 from gemkiln.server.errors import Refusal
-from gemkiln.server.protocols.protocol import Sent, Writer
+from gemkiln.server.protocols.protocol import KEEP_ALIVE, Sent
 
 KEEP_ALIVE_SECONDS = 5.0
 # A stopping server closes the model, which ends each stream with an error that is worth sending.
@@ -21,9 +21,7 @@ CLIENT_LEFT = 499
 Result = TypeVar("Result")
 
 
-def event_stream(
-    events: AsyncGenerator[Sent], writer: Writer, headers: Mapping[str, str]
-) -> EventSourceResponse:
+def event_stream(events: AsyncGenerator[Sent], headers: Mapping[str, str]) -> EventSourceResponse:
     """If the client leaves, `events` is closed."""
 
     async def encoded() -> AsyncIterator[ServerSentEvent]:
@@ -34,14 +32,20 @@ def event_stream(
     return EventSourceResponse(
         encoded(),
         headers=headers,
-        ping=KEEP_ALIVE_SECONDS,
-        ping_message_factory=lambda: _encoded(writer.keep_alive()),
+        ping=0,  # its own can follow a stream's last event, so `events` has the keep-alives
         shutdown_grace_period=LAST_WORDS_SECONDS,
     )
 
 
-def _encoded(sent: Sent | None) -> ServerSentEvent:
-    if sent is None:
+async def tick(call: Callable[[], None]) -> None:
+    """Calls whenever a keep-alive is due, until it is cancelled."""
+    while True:
+        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+        call()
+
+
+def _encoded(sent: Sent) -> ServerSentEvent:
+    if sent is KEEP_ALIVE:
         return ServerSentEvent(comment="keep-alive", sep="\n")
     data = sent.data if isinstance(sent.data, str) else json.dumps(sent.data, separators=(",", ":"))
     return ServerSentEvent(data, event=sent.name, sep="\n")

@@ -107,6 +107,10 @@ class Sent:
     name: str | None = None
 
 
+# Sent as a comment, which clients skip.
+KEEP_ALIVE = Sent("")
+
+
 class Writer(ABC):
     """Spells replies. A whole one is made of the same events as a stream, so that the two agree."""
 
@@ -128,9 +132,8 @@ class Writer(ABC):
     def failure(self, refusal: Refusal) -> Iterable[Sent]:
         """The last events of a stream that has failed, whose status has been sent already."""
 
-    def keep_alive(self) -> Sent | None:
-        """None stands for a comment."""
-        return None
+    def keep_alive(self) -> Sent:
+        return KEEP_ALIVE
 
 
 class ReplyOrder(Order[AnyBody], ABC):

@@ -3,7 +3,13 @@
 from itertools import groupby
 from typing import Any
 
-from gemkiln.server.protocols.parts import USERS_CONTENT, file_part, function_call, image_part, text_part
+from gemkiln.server.protocols.parts import (
+    USERS_CONTENT,
+    file_part,
+    function_call,
+    image_part,
+    text_part,
+)
 from gemkiln.server.protocols.protocol import Json, unreadable
 
 # Claude Code's first system block is for Anthropic's billing. It differs from one request to the
@@ -91,7 +97,9 @@ class Conversation:
                 return [*_labels(block, "title", "source"), *self._parts(content, where)]
             case {"type": "tool_reference", "tool_name": str(name)}:
                 return [text_part(name)]
-            case {"type": str(kind)} if kind not in NEVER_IGNORED:  # a hosted tool's work, or the like
+            case {"type": str(kind)} if (
+                kind not in NEVER_IGNORED
+            ):  # a hosted tool's work, or the like
                 self.ignored.append(f"messages.{kind}")
                 return []
         raise unreadable(

@@ -116,10 +116,9 @@ class ResponseWriter(Writer):
         )
         yield self._event("failed", response=self._response)
 
-    def keep_alive(self) -> Sent | None:
+    def keep_alive(self) -> Sent:
         """An event, since a comment does not reset a client's timer for silent streams."""
-        running = self._response["status"] == "in_progress"
-        return self._event("in_progress", response=self._response) if running else None
+        return self._event("in_progress", response=self._response)
 
     def _extend(
         self, channel: Channel, text: str, logprobs: Sequence[Logprob] = ()

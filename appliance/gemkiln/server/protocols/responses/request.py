@@ -105,7 +105,9 @@ class ResponseOrder(ReplyOrder[ResponseBody]):
                     # a hosted tool's work, or another provider's own state
                     self.ignored.append(f"input.{kind}")
                 case _:
-                    raise unreadable(f"input[{number}]", "a message with a role and this as its content")
+                    raise unreadable(
+                        f"input[{number}]", "a message with a role and this as its content"
+                    )
         return messages, tools
 
     def _recall(self, key: str, param: str) -> Items:
