@@ -1,7 +1,5 @@
 """Denoises a canvas of a CPU bundle with only onnxruntime, numpy and tokenizers.
-
-Usage: python denoise.py BUNDLE LIBRARY PROMPT, where PROMPT has the chat template applied.
-"""
+Usage: python denoise.py BUNDLE LIBRARY PROMPT, where PROMPT has the chat template applied."""
 
 import hashlib
 import json
@@ -17,7 +15,10 @@ FLOAT, BFLOAT16 = 1, 16  # ONNX's element types
 PAGE, NOISE_KEY, SEED = 64, 0x9E3C6B5AD7F41A2B, 0
 bundle, options = Path(sys.argv[1]), ort.SessionOptions()
 options.register_custom_ops_library(sys.argv[2])  # gemkiln.operator_library()
-backbone = ort.InferenceSession(bundle / "backbone.onnx", options, ["CPUExecutionProvider"])
+prefix = "adapted_" if json.loads((bundle / "manifest.json").read_bytes()).get("adapter") else ""
+backbone = ort.InferenceSession(
+    bundle / f"{prefix}backbone.onnx", options, ["CPUExecutionProvider"]
+)
 head = ort.InferenceSession(bundle / "head.onnx", options, ["CPUExecutionProvider"])
 text, rule = map(json.loads((bundle / "model.json").read_bytes()).get, ["text", "denoising"])
 tokenizer = Tokenizer.from_file(str(bundle / "tokenizer.json"))

@@ -1,12 +1,15 @@
 """A bundle in plain ONNX Runtime: the example, and the bundle's own README."""
 
 import json
+import re
 import sys
 
 import pytest
 
 import gemkiln
 from gemkiln.store.starter import starter_bundle
+from gemkiln_export.export import export
+from tests.support.adapters import save_adapter
 from tests.support.tools import ROOT, run
 
 EXAMPLE = ROOT / "examples/denoise.py"
@@ -39,7 +42,28 @@ def test_the_example_gives_the_ids_of_appliance(bundles, geometry, precision):
         assert plain == ours
 
 
-def test_the_example_answers_with_the_starter_and_is_short():
+@pytest.mark.slow
+def test_the_example_answers_with_the_starter():
     *_, text = both_ways(starter_bundle("cpu"), "Spell kiln")
     assert "Letters: K I L N" in text
+
+
+def test_the_example_is_short():
     assert len(EXAMPLE.read_text().splitlines()) < 80
+
+
+def test_the_example_runs_a_bundles_adapter(checkpoints, bundles, tmp_path):
+    adapter = save_adapter(checkpoints(), tmp_path / "adapter", "both")
+    export(str(checkpoints()), tmp_path / "tuned", "full", adapter=str(adapter))
+    plain, ours, _ = both_ways(tmp_path / "tuned", "Hello")
+    assert plain[0] == ours[0] != both_ways(bundles(), "Hello")[1][0]
+
+
+def test_the_code_in_a_bundles_readme_and_in_the_docs_opens_its_backbone(bundles, monkeypatch):
+    monkeypatch.chdir(bundles("wide", "q4"))
+    readme = (bundles("wide", "q4") / "README.md").read_text()
+    assert "`diffusion_gemma` model" in readme and "precision `q4`" in readme
+    for page in (readme, (ROOT / "docs/bundle.md").read_text()):
+        [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+        exec(code, names := {})
+        assert names["backbone"].get_outputs()[0].name == "hidden"

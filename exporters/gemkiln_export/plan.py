@@ -16,6 +16,7 @@ from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision, Target
 from gemkiln.bundle.model import Model, TextModel
+from gemkiln.bundle.readme import README_FILE, readme
 from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
@@ -98,6 +99,7 @@ def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "
     exact = precision == "full" and target == "cpu"
     embedding = add_table(shared, table, as_stored(table) if exact else Format.BF16)
     documents = {
+        README_FILE: readme(model, precision, target),
         files.MODEL_FILE: model.model_dump_json(indent=1).encode(),
         files.TOKENIZER_FILE: checkpoint.tokenizer,
         files.TEMPLATE_FILE: checkpoint.template.encode(),

@@ -76,6 +76,7 @@ def test_a_drafter_for_another_target_is_refused_with_both_values(
     assert {path.name for path in bundle.iterdir()} == {
         *REQUIRED_FILES,
         *VISION_FILES,
+        "README.md",
         "screen.weights",
         "manifest.json",
     }
