@@ -11,7 +11,13 @@ from rich.filesize import decimal
 from gemkiln.backends.choice import NAMES
 from gemkiln.bundle.manifest import Manifest, Target
 from gemkiln.cli.console import Update, progress_bar, say
-from gemkiln.cli.export import DrafterOption, PrecisionOption, TemplateOption, announce
+from gemkiln.cli.export import (
+    AdapterOption,
+    DrafterOption,
+    PrecisionOption,
+    TemplateOption,
+    announce,
+)
 from gemkiln.paths import user_path
 from gemkiln.store import reports
 from gemkiln.store.names import STARTER
@@ -23,7 +29,7 @@ def pull(
         str,
         typer.Argument(
             metavar="NAME",
-            help="diffusiongemma, gemma4, a Hugging Face id, or a checkpoint's folder.",
+            help="diffusiongemma, gemma4, or the Hugging Face id or folder of a model or adapter.",
         ),
     ],
     name: Annotated[str | None, typer.Option(help="What to call it in the store.")] = None,
@@ -34,6 +40,7 @@ def pull(
     no_drafter: Annotated[
         bool, typer.Option("--no-drafter", help="Leave out the one that Google's models get.")
     ] = False,
+    adapter: AdapterOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only state what it needs.")] = False,
 ) -> None:
     """Download a model, export it, and put it in the store. Run it again to resume."""
@@ -50,6 +57,7 @@ def pull(
         template=template and user_path(template),
         drafter=drafter,
         no_drafter=no_drafter,
+        adapter=adapter,
         dry_run=dry_run,
     )
     outcome = store_model(order, _Printer())
@@ -64,7 +72,11 @@ def pull(
 class _Printer:
     def already_stored(self, folder: Path, manifest: Manifest) -> None:
         source = f"{manifest.source.name} at {manifest.precision}"
+        source += f", with the adapter {manifest.adapter.source.name}" if manifest.adapter else ""
         say(f"{folder.name} is already stored, from {source}.", try_it=_serve(folder))
+
+    def sharing(self, base: Path, destination: Path) -> None:
+        say(f"'{destination.name}' shares the files of the stored model '{base.name}'.")
 
     def estimated(self, estimate: Estimate) -> None:
         form = f"at {estimate.precision} for {NAMES[estimate.target]}"

@@ -21,6 +21,7 @@ class Origin:
 
     name: str
     on_disk: bool
+    revision: str | None = None
 
 
 def find_origin(source: str) -> Origin:

@@ -63,9 +63,9 @@ class RemoteFile:
 
 
 class Repository:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self.revision = "main"
+        self.revision = revision or "main"
         self._ranges = RangeReader()
         with self._explained():
             _within_seconds(self._make_contact)
@@ -174,7 +174,7 @@ class Repository:
             )
         except errors.HfHubHTTPError as error:
             if error.response.status_code != 404 or isinstance(
-                error, errors.RepositoryNotFoundError
+                error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError
             ):
                 raise
             return None

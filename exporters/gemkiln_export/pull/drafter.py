@@ -6,7 +6,6 @@ from pathlib import Path
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.manifest import Manifest, Precision, Source, Target
 from gemkiln.bundle.model import TextModel
-from gemkiln.errors import ExportError
 from gemkiln.store.locks import locked
 from gemkiln.store.names import unfinished_pull
 from gemkiln_export.add_drafter import add_drafter
@@ -21,7 +20,7 @@ from gemkiln_export.hub.names import Origin
 from gemkiln_export.hub.repository import RemoteFile, Repository
 from gemkiln_export.plan import plan_drafter
 from gemkiln_export.pull.order import OnProgress
-from gemkiln_export.pull.pull import whole_in_cache
+from gemkiln_export.pull.reach import Folder, reach
 
 SMALL_FILES = (*SETTINGS, INDEX_FILE)
 
@@ -30,11 +29,13 @@ class DrafterPull:
     """Making one fetches no weights."""
 
     def __init__(self, origin: Origin) -> None:
-        self.name = name = origin.name
+        self.name = origin.name
         self._shards: list[RemoteFile] = []
-        self._local = (
-            read_drafter(Path(name), Source(name=name)) if origin.on_disk else self._reach_hub()
-        )
+        self._local: DrafterCheckpoint | None = None
+        if isinstance(place := reach(origin), Folder):
+            self._local = read_drafter(place.path, place.source)
+        else:
+            self._outline(place)
         self._model = self._local.model if self._local else self._remote_model
 
     @property
@@ -53,21 +54,14 @@ class DrafterPull:
             lambda done, total: on_progress(done, total, "Exporting the drafter"),
         )
 
-    def _reach_hub(self) -> DrafterCheckpoint | None:
-        """Returns the hub cache's copy if the hub is out of reach."""
-        try:
-            self._repository = Repository(self.name)
-            self._repository.require_checkpoint()
-        except ExportError:
-            if cached := whole_in_cache(self.name):
-                return read_drafter(cached, Source(name=self.name, revision=cached.name))
-            raise
+    def _outline(self, repository: Repository) -> None:
+        repository.require_checkpoint()
+        self._repository = repository
         with tempfile.TemporaryDirectory() as scratch:
             self._repository.fetch_any(SMALL_FILES, folder := Path(scratch))
             check_layout(folder, self.name, check_assistant)
             self._remote_model = describe_assistant(folder)
             self._shards = [self._repository.find_shard(name) for name in shard_names(folder)]
-        return None
 
     def _download(self, bundle: Path, on_progress: OnProgress) -> DrafterCheckpoint:
         repository, total = self._repository, sum(shard.size for shard in self._shards)

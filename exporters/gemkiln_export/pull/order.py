@@ -10,6 +10,7 @@ from gemkiln.bundle.manifest import Manifest, Precision, Target
 
 # Called with the bytes done and due, of downloading and writing together, and what is being done.
 OnProgress = Callable[[int, int, str], None]
+Extra = Literal["drafter", "adapter"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class Order:
     template: Path | None = None
     drafter: str | None = None
     no_drafter: bool = False
+    adapter: str | None = None
     dry_run: bool = False
 
 
@@ -50,7 +52,7 @@ class Estimate:
 class ExtraEstimate:
     """The bytes that a drafter or an adapter adds to the download and to the bundle."""
 
-    kind: Literal["drafter", "adapter"]
+    kind: Extra
     source: str
     download: int
     bundle: int
@@ -71,6 +73,9 @@ class Listener(Protocol):
     """Warnings go to the "gemkiln" logger."""
 
     def already_stored(self, folder: Path, manifest: Manifest) -> None: ...
+
+    def sharing(self, base: Path, destination: Path) -> None:
+        """The new model is a stored one with an adapter, and shares its files."""
 
     def estimated(self, estimate: Estimate) -> None: ...
 

@@ -23,6 +23,7 @@ from gemkiln_export.export import export
 from gemkiln_export.hub import connections, ranges
 from gemkiln_export.hub import repository as client
 from gemkiln_export.hub.names import PUBLISHED_DRAFTER
+from gemkiln_export.hub.repository import Repository
 from gemkiln_export.pull.pull import Pull
 from tests.support.hub import COMMIT, files_of
 from tests.support.pulls import PUBLISHED, is_body, pull, resharded
@@ -66,7 +67,9 @@ def test_a_running_pull_is_locked_and_an_unfinished_one_is_named(hub, assert_sto
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Pull(place_for("diffusiongemma"), "q4", None, lambda _: None, intrude).from_hub(PUBLISHED)
+        Pull(place_for("diffusiongemma"), "q4", None, lambda _: None, intrude).run(
+            Repository(PUBLISHED)
+        )
     assert re.search(r"diffusiongemma .* unfinished", in_process("models").stdout)
     assert "unfinished" in in_process("chat", "diffusiongemma", "-p", "Hi", expect=1).stderr
     hub.commit = "decade" * 6 + "4567"  # as after a change to the model card
@@ -87,7 +90,7 @@ def test_a_stop_at_any_point_is_resumed(hub, checkpoints, tmp_path):
     while not work.destination.exists():
         left = allowed = 2 * allowed + 1
         with pytest.raises(KeyboardInterrupt):
-            work.from_hub("org/other")
+            work.run(Repository("org/other"))
             raise KeyboardInterrupt
     assert allowed > 100
     assert (
@@ -167,7 +170,7 @@ def test_a_stop_at_a_flush_to_disk_loses_no_download(hub, assert_stored, monkeyp
         left = allowed
         with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
             patch.setattr(os, "fsync", stop)
-            work.from_hub(PUBLISHED)
+            work.run(Repository(PUBLISHED))
         if stored_models():
             break
     assert "already stored" in pull()
@@ -379,7 +382,9 @@ def test_tied_copies_in_different_shards_are_still_compared(hub, checkpoints, tm
     (source / "head.safetensors").write_bytes(save({"lm_head.weight": table + 1}))
     hub.repos["org/untied"] = resharded(source, 30, shuffle=True)
     with pytest.raises(ExportError, match=r"lm_head\.weight differs"):
-        Pull(tmp_path / "model", "q4", None, lambda _: None, lambda *_: None).from_hub("org/untied")
+        Pull(tmp_path / "model", "q4", None, lambda _: None, lambda *_: None).run(
+            Repository("org/untied")
+        )
 
 
 @pytest.fixture

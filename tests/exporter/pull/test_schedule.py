@@ -13,7 +13,7 @@ from gemkiln.bundle.manifest import Source
 from gemkiln_export.checkpoint.decoding import Decoded
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.tensors import ELEMENTS, Place, Stored
-from gemkiln_export.generated.geometry import FULL_SIZE
+from gemkiln_export.families.gemma.config import describe
 from gemkiln_export.plan import plan_bundle
 from gemkiln_export.pull.schedule import plan_steps, size_of
 from tests.support.published import shared
@@ -21,7 +21,7 @@ from tests.support.real_width import config_of, tensor_shapes
 
 
 def listed(release):
-    if release == "diffusiongemma":
+    if release in ("diffusiongemma", "gemma4-31b"):
         return {name: Stored("BF16", s) for name, s in tensor_shapes(config_of(release)).items()}
     lines = shared(f"checkpoints/{release}/tensors.tsv").read_text().splitlines()[1:]
     return {
@@ -51,16 +51,18 @@ def laid_out(tensors, order, shard_size):
     "release, order, shard_size, precision",
     [
         ("diffusiongemma", "saved", 50e9, "q4"),
-        ("diffusiongemma", "saved", 5e9, "q4"),
+        ("gemma4-31b", "saved", 100e9, "q4"),
         ("diffusiongemma", "shuffled", 100e9, "q4"),
         ("diffusiongemma-nvfp4-nvidia", "saved", 50e9, "q8"),
         ("diffusiongemma-fp8-redhat", "shuffled", 5e9, "q4"),
     ],
 )
-def test_a_26b_needs_its_bundle_and_under_10_gb(release, order, shard_size, precision):
+def test_a_pull_needs_its_bundle_and_under_10_gb(release, order, shard_size, precision, tmp_path):
+    config_of(release if release == "gemma4-31b" else "diffusiongemma").save_pretrained(tmp_path)
+    model = describe(tmp_path, {}, {})
     places = laid_out(listed(release), order, shard_size)
     tensors, paths = Decoded(places), list(dict.fromkeys(p.path for p in places.values()))
-    plan = plan_bundle(Checkpoint(Source(name=""), FULL_SIZE, b"", "", tensors), precision)
+    plan = plan_bundle(Checkpoint(Source(name=""), model, b"", "", tensors), precision)
     steps = plan_steps(paths, places, tensors, plan.regions)
     assert sum(len(step.regions) for step in steps) == len(plan.regions)
     written = accumulate(step.written for step in steps)

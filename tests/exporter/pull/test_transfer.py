@@ -12,6 +12,7 @@ from gemkiln.store.names import disk_used
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
 from gemkiln_export.hub.connections import CONNECTIONS
+from gemkiln_export.hub.repository import Repository
 from gemkiln_export.pull import schedule
 from gemkiln_export.pull.pull import Pull
 from tests.support.pulls import PUBLISHED, SCALED, is_body, pull, resharded
@@ -75,13 +76,15 @@ def test_one_huge_shard_is_pulled_within_the_bound_through_a_kill(
             killed.set()
     gauge()
     hub.fetched.clear()
-    Pull(gauge.folder / "diffusiongemma", "q4", None, gauge, gauge).from_hub(PUBLISHED)
+    Pull(gauge.folder / "diffusiongemma", "q4", None, gauge, gauge).run(Repository(PUBLISHED))
     bound = assert_stored().size + SPARE + RECORDS
     assert gauge.peak <= bound < len(one_shard) + assert_stored().size - SPARE
     assert hub.weights_fetched() < 0.4 * len(one_shard) + SPARE // SCALED["STEPS_IN_SPARE"]
 
 
-@pytest.mark.parametrize("layout", ["in order", "shuffled", "nvfp4", "cuda"])
+@pytest.mark.parametrize(
+    "layout", ["in order", "shuffled", "nvfp4", pytest.param("cuda", marks=pytest.mark.slow)]
+)
 def test_any_sharding_gives_the_same_bundle_within_the_stated_disk(
     hub, checkpoints, tmp_path, monkeypatch, layout
 ):
@@ -94,8 +97,8 @@ def test_any_sharding_gives_the_same_bundle_within_the_stated_disk(
     def approve(needs):
         stated.extend([needs, disk_used(gauge.folder), hub.weights_fetched()])
 
-    manifest = Pull(gauge.folder / "model", "q4", None, approve, gauge, target).from_hub(
-        "org/other"
+    manifest = Pull(gauge.folder / "model", "q4", None, approve, gauge, target).run(
+        Repository("org/other")
     )
     assert manifest.files == export(str(source), tmp_path / "direct", "q4", target=target).files
     needs, used_before, fetched_before = stated
@@ -149,8 +152,8 @@ def test_damage_that_was_exported_and_deleted_before_a_stop_is_still_caught(
     hub.meddle, place = alter, own_home / "models/diffusiongemma"
     with pytest.raises(ExportError, match=message):
         with pytest.raises(KeyboardInterrupt):
-            Pull(place, "q4", None, lambda _: None, stop).from_hub(PUBLISHED)
-        Pull(place, "q4", None, lambda _: None, lambda *_: None).from_hub(PUBLISHED)
+            Pull(place, "q4", None, lambda _: None, stop).run(Repository(PUBLISHED))
+        Pull(place, "q4", None, lambda _: None, lambda *_: None).run(Repository(PUBLISHED))
     assert not place.exists()
     hub.meddle = lambda _handler, _name, content: content
     pull()
