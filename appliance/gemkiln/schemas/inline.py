@@ -44,7 +44,9 @@ def inlined(root: Json) -> tuple[Json, Json]:
 
     schema, room = expanded(root, ("#",), 0), 0
     definitions: Json = {}
+    defined = {id(root)}  # by identity, since a reference has many spellings
     for reference in left:  # which grows
-        if reference != "#" and reference not in definitions:
-            definitions[reference] = expanded(named(reference) or {}, (), 0)
+        if id(target := named(reference)) not in defined:
+            defined.add(id(target))
+            definitions[reference] = expanded(target or {}, (), 0)
     return schema, definitions

@@ -7,6 +7,7 @@ import pytest
 
 from gemkiln import Appliance, RawPrompt
 from gemkiln.bundle.vocabulary import Vocabulary
+from gemkiln.chat.grammars.guide import Guides
 from gemkiln.runner.segments import Round, RoundResult
 from gemkiln_export.generated.tokenizer import MARKER_IDS
 from tests.support.scripted import Dictated, dictation, saying, tokens
@@ -185,6 +186,16 @@ def test_drafts_that_cross_a_calls_markers_never_change_the_reply(app, monkeypat
     drafted = app.chat("Go", draft_tokens=8, **options)
     assert drafted.token_ids == alone.token_ids
     assert alone.tool_calls and drafted.stats.drafts.accepted > len(alone.token_ids) / 2
+
+
+def test_requests_with_the_same_tools_share_one_compilation_and_no_state(app, monkeypatch):
+    compiled, matcher = [], Guides.matcher
+    monkeypatch.setattr(Guides, "matcher", lambda *given: compiled.append(0) or matcher(*given))
+    options = {"tools": [tool(name="shared")], "seed": 2, "max_tokens": 30, **eager(14)}
+    streams = [app.stream("Go", **options) for _ in range(2)]
+    first, second = (list(stream)[-1].token_ids for stream in streams)
+    assert first == second and MARKER_IDS[OPEN] in first
+    assert len(compiled) == 1
 
 
 def test_tools_change_no_token_before_a_call(app):

@@ -1,13 +1,18 @@
 """The model is shown all that a tool's schema says, and nothing else."""
 
+import random
+
 import pytest
 from pydantic import BaseModel
 
-from gemkiln import RequestError
+from gemkiln import Appliance, RequestError
+from gemkiln.chat.grammars.choice import reply_guide
 from gemkiln.chat.prompt.template import compile_template
+from gemkiln.chat.request.options import read_options
 from gemkiln.chat.request.tools import read_tools
 from gemkiln.families.gemma.declarations import declaration
 from tests.support.published import published_template
+from tests.support.scripted import tokens
 
 
 def tool(parameters, name="f"):
@@ -112,6 +117,65 @@ def test_a_reference_that_stays_has_its_definition(shown):
     text = shown(grow)
     assert "items:{$ref:'#/$defs/Tree'}" in text
     assert 'Definitions: {"#/$defs/Tree":{"required":["children"]' in text
+
+
+WORDS = [
+    "type",
+    "enum",
+    "const",
+    "properties",
+    "required",
+    "additionalProperties",
+    "items",
+    "prefixItems",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "$ref",
+    "$defs",
+    "description",
+    "title",
+    "nullable",
+    "minimum",
+    "maxLength",
+    "minItems",
+    "pattern",
+    "patternProperties",
+    "format",
+    "default",
+    "discriminator",
+    "unevaluatedItems",
+    "not",
+    "a",
+]
+LEAVES = [None, True, False, 0, -1.5, "", "a", "(", "object", "array", "string", "#", "#/a", [], {}]
+
+
+def junk(chance, depth):
+    kind = chance.randrange(5) if depth else 0
+    if kind == 1:
+        return [junk(chance, depth - 1) for _ in range(chance.randrange(3))]
+    if kind:
+        return {word: junk(chance, depth - 1) for word in chance.sample(WORDS, chance.randrange(5))}
+    return chance.choice(LEAVES)
+
+
+def test_a_tool_with_any_malformed_schema_is_shown_and_guided(shown, bundles):
+    chance = random.Random(0)
+    with Appliance(bundles()) as app:
+        for _ in range(150):
+            array = {"type": "array", "items": junk(chance, 2)}
+            given = tool(
+                {
+                    "properties": {"a": junk(chance, 3), "b": array},
+                    chance.choice(WORDS): junk(chance, 3),
+                }
+            )
+            assert shown(given).startswith("declaration:f{")
+            options = read_options({"tools": [given]})
+            guide = reply_guide(app._guides, options, app._prompts.chat_format, [])
+            opening = tokens("<|tool_call>call:f{")
+            assert guide.take(opening) == opening and guide.masks([]).any()
 
 
 def test_the_limit_on_tools_counts_what_references_expand_to():

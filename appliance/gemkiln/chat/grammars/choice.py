@@ -4,7 +4,10 @@ What is strict is enforced whole or refused. Anything else is enforced as far as
 the rest is checked when the reply has ended.
 """
 
+import json
 from collections.abc import Sequence
+
+from llguidance import LLMatcher
 
 from gemkiln.chat.grammars.call_guide import CallGuide
 from gemkiln.chat.grammars.guide import Guide, Guides
@@ -13,7 +16,7 @@ from gemkiln.chat.grammars.reply_grammar import calls_grammar, reply_grammar, va
 from gemkiln.chat.reply.bare_calls import BareCalls
 from gemkiln.chat.request.schemas import StrictSchema
 from gemkiln.errors import RequestError
-from gemkiln.families.chat_format import ChatFormat
+from gemkiln.families.chat_format import CallRules, ChatFormat
 from gemkiln.options import Options
 from gemkiln.schemas.relax import relaxed, without_unknown_formats
 from gemkiln.schemas.simplify import simplified
@@ -39,19 +42,16 @@ def reply_guide(
     strict = {tool["function"]["name"] for tool in options.tools if tool["function"].get("strict")}
 
     def guide_for(parameters: dict[str, Json]) -> Guide:
-        rules = chat_format.call_rules(parameters, strict) if parameters else None
-        if rules and not options.has_reply_grammar:
-            several = options.parallel_tool_calls
-            matcher = guides.matcher(calls_grammar(rules, chat_format, several=several))
-            bare_calls = BareCalls.of_reply(chat_format, options, prompt)
-            guide: Guide = CallGuide(
-                matcher, guides.model, chat_format, bare_calls, several=several
-            )
-        else:
+        if options.has_reply_grammar:
+            rules = chat_format.call_rules(parameters, strict) if parameters else None
             in_thought = chat_format.ends_in_thought(prompt)
-            guide = guides.start(
-                reply_grammar(options, chat_format, answer, rules, in_thought=in_thought)
-            )
+            grammar = reply_grammar(options, chat_format, answer, rules, in_thought=in_thought)
+            guide = guides.start(grammar)
+        else:
+            several = options.parallel_tool_calls
+            rules, matcher = _compiled_calls(guides, chat_format, parameters, strict, several)
+            bare_calls = BareCalls.of_reply(chat_format, options, prompt)
+            guide = CallGuide(matcher, guides.model, chat_format, bare_calls, several=several)
         loose = rules.loose if rules else ()
         guide.leftovers = Leftovers(
             unchecked,
@@ -66,6 +66,20 @@ def reply_guide(
             raise
     # Too much for the compiler. The calls' syntax still holds.
     return guide_for({name: own if name in strict else {} for name, own in whole.items()})
+
+
+def _compiled_calls(
+    guides: Guides,
+    chat_format: ChatFormat,
+    parameters: dict[str, Json],
+    strict: set[str],
+    several: bool,
+) -> tuple[CallRules, LLMatcher]:
+    def compile_tools() -> tuple[CallRules, LLMatcher]:
+        rules = chat_format.call_rules(parameters, strict)
+        return rules, guides.matcher(calls_grammar(rules, chat_format, several=several))
+
+    return guides.for_tools(json.dumps([parameters, sorted(strict), several]), compile_tools)
 
 
 def _enforced(guides: Guides, schema: Json) -> tuple[Json, Guide]:

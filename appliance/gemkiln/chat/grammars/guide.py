@@ -2,11 +2,12 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 
 import numpy as np
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
@@ -15,10 +16,12 @@ from gemkiln.bundle.model import Model
 from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.chat.grammars.leftovers import Leftovers
 from gemkiln.errors import RequestError
+from gemkiln.families.chat_format import CallRules
 
 # A verbose error would quote the reply.
 LIMITS = LLParserLimits(verbose_errors=False)
 COMPILER_STACK = 256 << 20
+REMEMBERED_TOOL_SETS = 4
 # Around the stack size, which is the whole process's.
 _STARTING = threading.Lock()
 
@@ -65,7 +68,20 @@ class Guides:
         self._vocabulary = vocabulary
         self.model = model
         self._tokenizer: LLTokenizer | None = None
-        self._indexing = threading.Lock()
+        self._indexing, self._remembering = threading.Lock(), threading.Lock()
+        self._tool_sets: LRUCache[str, tuple[CallRules, LLMatcher]] = LRUCache(REMEMBERED_TOOL_SETS)
+
+    def for_tools(
+        self, key: str, compile_tools: Callable[[], tuple[CallRules, LLMatcher]]
+    ) -> tuple[CallRules, LLMatcher]:
+        """An agent sends the same tools at every turn. The matcher is shared, so use a copy."""
+        with self._remembering:
+            found = self._tool_sets.get(key)
+        if found is None:
+            found = compile_tools()
+            with self._remembering:
+                self._tool_sets[key] = found
+        return found
 
     def start(self, grammar: str) -> Guide:
         return Guide(self.matcher(grammar), self.model)

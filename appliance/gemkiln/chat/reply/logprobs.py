@@ -1,5 +1,6 @@
 """The log probabilities of a reply's text, at temperature 1 and before any mask."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,13 @@ class Logprobs:
         self._unplaced.append(self.scored(token, logits))
 
     def scored(self, token: int, logits: NDArray[np.float32]) -> Logprob:
-        logs, count = log_probabilities(logits), self._alternatives
-        best = np.argpartition(-logs, count)[:count].tolist() if count else []
-        top = [self._entry(other, logs) for other in sorted(best, key=lambda t: (-logs[t], t))]
-        return self._entry(token, logs, top_logprobs=top)
+        # Only the sum is in float64: a scored prompt comes here for each of its tokens.
+        peak, count = logits.max(), self._alternatives
+        total = float(peak) + math.log(np.exp(logits - peak).sum(dtype=np.float64))
+        best = np.argpartition(logits, -count)[-count:].tolist() if count else []
+        best.sort(key=lambda other: (-logits[other], other))
+        top = [self._entry(other, float(logits[other]) - total) for other in best]
+        return self._entry(token, float(logits[token]) - total, top_logprobs=top)
 
     def place(self, text: str, start: int) -> None:
         """`text` was added at `start`. It is made of the last tokens; the rest were no text."""
@@ -57,10 +61,10 @@ class Logprobs:
         self._sent += len(new)
         return new
 
-    def _entry(self, token: int, logs: NDArray[np.float64], **more: Any) -> Logprob:
+    def _entry(self, token: int, logprob: float, **more: Any) -> Logprob:
         spelled = self._vocabulary.token_bytes(token)
         shown = self._spelling.get(token) or spelled.decode(errors="backslashreplace")
-        return Logprob(token=shown, bytes=list(spelled), logprob=float(logs[token]), **more)
+        return Logprob(token=shown, bytes=list(spelled), logprob=logprob, **more)
 
 
 class EveryLogprob(Logprobs):

@@ -55,15 +55,19 @@ class ArgumentRules:
         self._names: dict[str, str] = {}
         self._chains: dict[str, int] = {}
         self._made: dict[tuple[str, int], Rule] = {}
+        # The rules for any value at each depth, which all tools share.
+        self.any_arguments = self._value({}, 0)
+        self._shared = self._made
 
     def arguments(self, schema: Json, *, lenient: bool = False) -> Rule:
         """If `lenient`, a part of the schema that cannot be followed takes any value."""
-        self._root, self._made, self._lenient, self.gave_way = schema, {}, lenient, False
+        self._root, self._lenient, self.gave_way = schema, lenient, False
+        self._made = dict(self._shared)
         try:
             return self._value(schema, 0)
         except RecursionError:
             # From the bottom up, each depth finds the rules for the next one ready.
-            self._made = {}
+            self._made = dict(self._shared)
             return [self._value(schema, depth) for depth in range(MAX_DEPTH, -1, -1)][-1]
 
     def _named(self, expression: str, prefix: str = "rule") -> str:
@@ -92,7 +96,7 @@ class ArgumentRules:
                 null = '"null"' if schema.get("nullable") is True and depth else None
                 self._made[key] = self._either([self._alternatives(schema, depth), null])
             except (*MALFORMED, RequestError):
-                if not self._lenient or schema == {}:
+                if not self._lenient:
                     raise
                 self._made[key], self.gave_way = self._value({}, depth), True
         return self._made[key]

@@ -73,14 +73,13 @@ class GemmaFormat(ChatFormat):
                 param="tools",
             )
         rules, calls, loose = ArgumentRules(special(quote)), [], set()
-        any_arguments = rules.arguments({})
         for name, schema in parameters.items():
             try:
                 rule, is_whole = _arguments(rules, name, schema, strict=name in strict)
             except RequestError:
                 if name in strict:
                     raise
-                rule, is_whole = str(any_arguments), False
+                rule, is_whole = str(rules.any_arguments), False
             calls.append(f"{literal(f'call:{name}')} {rule}")
             if not is_whole:
                 loose.add(name)
