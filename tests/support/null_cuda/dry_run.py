@@ -13,7 +13,7 @@ from unittest import mock
 
 from PIL import Image
 
-from gemkiln import Appliance, Reply
+from gemkiln import Appliance, Reply, Stream
 from gemkiln.backends import sessions
 from gemkiln.backends.cuda import gpu, selftest
 from gemkiln.backends.cuda.engine import CudaEngine
@@ -75,7 +75,16 @@ def _serve(appliance: Appliance) -> list[Reply]:
         )
         for number in range(8)
     ]
-    return replies + [event for stream in streams for event in stream if isinstance(event, Reply)]
+    replies += _replies(streams)
+    for mode in modes:  # and last the fullest batches, with every slot taken
+        brief = {"draft_tokens": 16} if "draft_tokens" in mode else {"max_tokens": 1}
+        crowd = [appliance.stream(f"{n}?", **mode | brief) for n in range(appliance.slots)]
+        replies += _replies(crowd)
+    return replies
+
+
+def _replies(streams: Sequence[Stream]) -> list[Reply]:
+    return [event for stream in streams for event in stream if isinstance(event, Reply)]
 
 
 def _report(bundle: str, failing: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Any]:

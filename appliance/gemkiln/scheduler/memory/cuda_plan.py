@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from gemkiln.backends.cuda.engine import CudaEngine, WarmUps
 from gemkiln.backends.cuda.kernel_choice import OPERATORS
+from gemkiln.backends.cuda.replay import MOST_CAPTURES
 from gemkiln.backends.engine import Engine
 from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import EXPERT_BITS, PAGE_TOKENS
@@ -34,9 +35,9 @@ class CudaPlan(MemoryPlan):
     system's memory, so that the host's part counts too.
     """
 
-    # A GPU reads the weights once for a whole batch, so rows are cheap up to a few thousand.
+    # A GPU reads the weights once for a whole batch, so rows are cheap up to about a thousand.
     most_slots: ClassVar[int] = 64
-    most_canvas_rows: ClassVar[int] = 2048
+    most_canvas_rows: ClassVar[int] = SAMPLED_ROWS
     most_round_rows: ClassVar[int] = 256
 
     held_against: str = "GPU memory"
@@ -151,10 +152,11 @@ class CudaPlan(MemoryPlan):
         logits = self._drawn_rows * text.vocabulary
         rows = 3 * self.batch_rows + REMEMBERED_IMAGE_TOKENS // 2
         length = self.model.denoising.canvas_length if self.model.denoising else 1
-        # A canvas that waits for its turn keeps its soft embedding.
-        rows += max(0, self.slots * length - self.canvas_rows)
+        # A canvas that waits for its turn keeps its soft embedding, in an array of a full batch.
+        rows += max(0, self.slots * length - self.canvas_rows) // 2
         if self.cuda_graphs:  # an input and an output for each number of rows
-            rows += (self.canvas_rows**2 // length + self.round_rows**2) // 2
+            rounds = self.round_rows * min(self.round_rows, MOST_CAPTURES)
+            rows += (self.canvas_rows**2 // length + rounds) // 2
         return 4 * (FLOAT_BYTES * (pixels + logits) + BF16_BYTES * rows * text.width)
 
     @property
