@@ -159,12 +159,6 @@ class Options(BaseModel):
                 "draft_tokens needs mode='autoregressive'. Set that, or leave it out.",
                 param="draft_tokens",
             )
-        if self.draft_tokens and not has_drafter:
-            raise RequestError(
-                "draft_tokens needs a drafter, and this model has none. Leave it out, or add one "
-                "with `gemkiln export MODEL --drafter SOURCE`.",
-                param="draft_tokens",
-            )
         return self.model_copy(update={"mode": mode})
 
     def is_set(self, name: str) -> bool:

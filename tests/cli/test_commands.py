@@ -94,7 +94,8 @@ def test_bench_reports_the_drafters_acceptance_length(bundles):
     assert figures["returned_tokens_per_second"] > 0
     figures = json.loads(in_process("bench", bundles("gemma4-plain"), "--json").stdout)
     assert figures["plain_tokens_per_second"] > 0
-    assert not {"steps", "acceptance_length"} & set(figures)
+    assert figures["drafted_tokens_per_second"] > 0  # by lookup
+    assert "steps" not in figures
 
 
 def test_bench_only_projects_the_replies_of_generated_weights(bundles, tmp_path):

@@ -65,7 +65,8 @@ def test_gemma4s_greedy_text_and_logits_are_those_of_generate(
         logits, draw = [], app.runner.next_token.draw
         app.runner.next_token.draw = lambda *given: (logits.append(found := draw(*given)), found)[1]
         prompt = prompt_of(window(geometry) - 2)
-        reply = app.chat(prompt, images, image_tokens=70, temperature=0, max_tokens=48)
+        greedy = {"temperature": 0, "max_tokens": 48, "draft_tokens": 0}
+        reply = app.chat(prompt, images, image_tokens=70, **greedy)
     model = oracle(checkpoints(geometry))
     theirs = model.generate(
         **prompt_inputs(model.config, reply.prompt_ids, images, 70),
@@ -149,7 +150,6 @@ def test_nan_fails_that_request_alone(app):
     [
         ({"mode": "fast"}, "'diffusion' or 'autoregressive'"),
         (AR | {"max_steps": 3}, "max_steps is for denoising"),
-        (AR | {"draft_tokens": 2}, "has none.*--drafter"),
         (AR | {"draft_tokens": 17}, "less than or equal to 16"),
         ({"draft_tokens": 2}, "needs mode='autoregressive'"),
     ],

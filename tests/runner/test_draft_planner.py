@@ -4,18 +4,22 @@ import random
 
 import pytest
 
-from gemkiln.runner.draft_planner import DraftPlanner, best_count
+from gemkiln.runner.draft_planner import DraftPlanner
 
 
 class Sequence:
     pass
 
 
+def choose(planner, sequence, most, rounds, other_rows):
+    return planner.best([planner.chance(sequence)] * most, rounds, other_rows).drafts
+
+
 def simulate(planner, sequence, chance, share, rounds=600, base=1.0):
     """Tokens for each plain step's time, and the drafts of each round."""
     dice, tokens, seconds, counts = random.Random(0), 0, 0, []
     for _ in range(rounds):
-        counts.append(count := planner.choose(sequence, 8, 1, 0))
+        counts.append(count := choose(planner, sequence, 8, 1, 0))
         accepted = next((n for n in range(count) if dice.random() >= chance), count)
         planner.note_round(sequence, count, accepted)
         planner.note_batch([count], base * (1 + share * count) * dice.uniform(1, 1.1))
@@ -40,7 +44,7 @@ def test_it_stops_where_drafting_loses_and_resumes_when_it_pays(chance, share):
 def test_one_replys_misses_do_not_count_against_another():
     planner, unlucky = DraftPlanner(), Sequence()
     simulate(planner, unlucky, 0, 0.2, rounds=50)
-    assert planner.choose(unlucky, 8, 1, 0) < planner.choose(Sequence(), 8, 1, 0)
+    assert choose(planner, unlucky, 8, 1, 0) < choose(planner, Sequence(), 8, 1, 0)
 
 
 def test_a_slower_step_is_not_taken_for_a_dearer_draft_for_long():
@@ -50,7 +54,8 @@ def test_a_slower_step_is_not_taken_for_a_dearer_draft_for_long():
 
 
 def test_beside_a_canvas_drafts_are_nearly_free():
-    assert DraftPlanner().choose(Sequence(), 8, 1, 256) == 8 > best_count(0.7, 0.3, 8)
+    planner = DraftPlanner()
+    assert choose(planner, Sequence(), 8, 1, 256) == 8 > choose(planner, Sequence(), 8, 1, 0)
 
 
 def test_a_slow_first_batch_does_not_turn_drafting_off():
@@ -62,6 +67,6 @@ def test_a_slow_first_batch_does_not_turn_drafting_off():
 def test_a_neighbour_with_a_fixed_number_of_drafts_does_not_turn_drafting_off():
     planner, sequence, counts = DraftPlanner(), Sequence(), []
     for _ in range(100):
-        counts.append(planner.choose(sequence, 8, 2, 0))
+        counts.append(choose(planner, sequence, 8, 2, 0))
         planner.note_batch([counts[-1], 1], 1.0)
     assert counts.count(0) <= 4

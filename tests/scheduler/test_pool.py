@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 
-from gemkiln import Appliance, GemkilnError, Progress, Step
+from gemkiln import Appliance, GemkilnError, Load, Progress, Step
 from gemkiln.runner.segments import CanvasPass, Chunk, Round
 from gemkiln.scheduler.memory.plan import MemoryPlan
 from tests.support.scripted import Stepped, Watched
@@ -122,19 +122,20 @@ def test_a_request_waits_for_pages_in_its_place_and_prefixes_go_before_anyone_is
     bundles, least_pool
 ):
     least_pool()
-    with Stepped(bundles(), "Hello", context=2048, slots=4) as appliance:
-        appliance.allow(3)
-        appliance.chat(prompt_of(1900, 9))
+    with Watched(bundles(), context=2048, slots=4) as appliance:
+        appliance.chat(prompt_of(1900, 9), **BRIEF)
         assert appliance.load.cache_filled > 0.9
-        streams = [appliance.stream(prompt_of(n, n)) for n in (1200, 1300, 20)]
-        told = [next(stream).describe() for stream in streams[1:2]]
-        load = appliance.load
-        assert (load.running, load.waiting) == (1, 2)
-        assert told == ["Waiting, with 1 ahead in the queue"]
-        appliance.allow()
-        replies = [list(stream)[-1] for stream in streams]
+        run, loads = appliance.runner.run_backbone, []
+        appliance.runner.run_backbone = lambda rows: (loads.append(appliance.load), run(rows))[1]
+        requests = [BRIEF | {"prompt": prompt_of(n, n)} for n in (1200, 1300, 20)]
+        first, *later = together(appliance, requests)
         assert appliance.load.set_backs == 0
-    assert [reply.text for reply in replies] == ["Hello"] * 3
+    assert Load(running=1, waiting=2) in loads
+    assert 0.55 < max(load.cache_in_use for load in loads) < 0.7
+    assert [events[0].describe() for events in later] == [
+        f"Waiting, with {ahead} ahead in the queue" for ahead in (1, 2)
+    ]
+    assert all(events[-1].stats.queue_seconds > first[-1].stats.prefill_seconds for events in later)
 
 
 @pytest.mark.parametrize("role", ["system", "user"])

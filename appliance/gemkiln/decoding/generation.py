@@ -41,7 +41,7 @@ class Generation(Task):
         self._limit = min(context - len(self._ids), context if most is None else most)
         self._ends = () if self._options.ignore_eos else self._model.tokens.end
         self._writer = self._new_writer()
-        self._rounds = Rounds(self._options, self._ids, guide, has_drafter=has_drafter)
+        self._rounds = Rounds(self._options, self._ids, guide)
         self._canvas: Canvas | None = None
         if self._options.mode == "diffusion":
             self._canvas = Canvas(0, len(self._ids), self._model, self._options)
@@ -56,7 +56,7 @@ class Generation(Task):
         if self._canvas:
             return self._canvas.next_pass(sequence)
         room = self._limit - len(self._writer.token_ids)
-        return self._rounds.next_round(sequence, self._encoded, self._ids[-1], room)
+        return self._rounds.next_round(sequence, self._ids, room)
 
     def finish_pass(self, outcome: Outcome) -> list[Event]:
         if isinstance(outcome, RoundResult):

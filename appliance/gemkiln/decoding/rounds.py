@@ -7,26 +7,23 @@ from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.grammars.guide import Guide
 from gemkiln.decoding.penalties import PENALTY_OPTIONS, Penalties
 from gemkiln.events import DraftStats
-from gemkiln.options import Options
+from gemkiln.options import MOST_DRAFTS, Options
 from gemkiln.runner.segments import DrawSettings, Round, RoundResult
 
 # Gemma 4's own settings.
 DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
-MOST_CHOSEN_DRAFTS = 8
 
 
 class Rounds:
-    def __init__(
-        self, options: Options, prompt: Sequence[int], guide: Guide | None, *, has_drafter: bool
-    ) -> None:
-        self._masks = guide.masks if guide else None
+    def __init__(self, options: Options, prompt: Sequence[int], guide: Guide | None) -> None:
+        self._guide = guide
         chosen = options.model_dump(include=set(DEFAULTS), exclude_none=True)
         self._draw_settings = DrawSettings(options.seed, **DEFAULTS | chosen)
         self._penalties: Penalties | None = None
         if any(map(options.is_set, PENALTY_OPTIONS)):
             self._penalties = Penalties(options, self._draw_settings, prompt)
         self._adaptive = options.draft_tokens is None
-        self._most = MOST_CHOSEN_DRAFTS * has_drafter if self._adaptive else options.draft_tokens
+        self._most = MOST_DRAFTS if options.draft_tokens is None else options.draft_tokens
         self._rounds = self._with_drafts = self._drafted = self._accepted = 0
 
     @property
@@ -38,12 +35,20 @@ class Rounds:
             accepted=self._accepted,
         )
 
-    def next_round(self, sequence: SequenceState, start: int, token: int, room: int) -> Round:
-        """`room` is how many tokens the reply may still take."""
-        most = min(self._most or 0, max(room - 1, 0))
-        redraw = self._penalties.draw if self._penalties else None
+    def next_round(self, sequence: SequenceState, history: Sequence[int], room: int) -> Round:
+        """From the last token of `history`. `room` is how many tokens the reply may still take."""
+        most, guide = min(self._most, max(room - 1, 0)), self._guide
         return Round(
-            sequence, start, token, self._draw_settings, most, self._adaptive, self._masks, redraw
+            sequence,
+            start=len(history) - 1,
+            token=history[-1],
+            draw_settings=self._draw_settings,
+            most_drafts=most,
+            adaptive=self._adaptive,
+            masks=guide.masks if guide else None,
+            redraw=self._penalties.draw if self._penalties else None,
+            history=history,
+            forced=guide.forced() if guide and most else (),
         )
 
     def count(self, drawn: RoundResult, taken: int) -> None:

@@ -120,20 +120,17 @@ def time_decoding(
     def speed(runs: Sequence[Stats]) -> float:
         return sum(stats.returned_tokens for stats in runs) / sum(map(_writing_seconds, runs))
 
-    counts = (0, drafts) if appliance.has_drafter else (0,)
-    run("Warm up", counts[-1], 8)
-    plain, *others = zip(*([run(p, n, tokens) for n in counts] for p in prompts), strict=True)
-    figures: dict[str, Any] = {"plain_tokens_per_second": round(speed(plain), 2)}
-    for drafted in others:
-        rounds = sum(stats.drafts.rounds_with_drafts for stats in drafted)
-        accepted = sum(stats.drafts.accepted for stats in drafted)
-        figures |= {
-            "draft_tokens": drafts,
-            "acceptance_length": round(1 + accepted / rounds, 2) if rounds else None,
-            "drafted_tokens_per_second": round(speed(drafted), 2),
-            "drafting_speed_up": round(speed(drafted) / speed(plain), 2),
-        }
-    return figures
+    run("Warm up", drafts, 8)
+    plain, drafted = zip(*([run(p, n, tokens) for n in (0, drafts)] for p in prompts), strict=True)
+    rounds = sum(stats.drafts.rounds_with_drafts for stats in drafted)
+    accepted = sum(stats.drafts.accepted for stats in drafted)
+    return {
+        "plain_tokens_per_second": round(speed(plain), 2),
+        "draft_tokens": drafts,
+        "acceptance_length": round(1 + accepted / rounds, 2) if rounds else None,
+        "drafted_tokens_per_second": round(speed(drafted), 2),
+        "drafting_speed_up": round(speed(drafted) / speed(plain), 2),
+    }
 
 
 def _writing_seconds(stats: Stats) -> float:

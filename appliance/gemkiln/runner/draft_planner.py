@@ -1,12 +1,16 @@
 """Chooses how many drafts pay, from the acceptance and the times that it has seen.
 
-Each draft is taken to be accepted with the same chance, and to add the same share of a plain step.
+Each draft is taken to add the same share of a plain step's time. That share is measured apart for
+the drafter's drafts and for free ones, which cost only their rows in the target.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
 from statistics import median
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from gemkiln.cache.sequence import SequenceState
@@ -21,21 +25,31 @@ KEPT = 0.97
 MEASURE_EVERY = 32
 
 
-def best_count(chance: float, share: float, most: int) -> int:
-    def speed(drafts: int) -> float:
-        return sum(chance**n for n in range(drafts + 1)) / (1 + share * drafts)
+class Offer(NamedTuple):
+    """So many drafts are expected to give `speed` tokens in the time of a plain step."""
 
-    return max(range(most + 1), key=speed)
+    speed: float
+    drafts: int
+
+
+def offers(chances: Sequence[float], share: float) -> list[Offer]:
+    """For each number of drafts from 0. A chance holds if the drafts before it are accepted."""
+    tokens = accumulate(accumulate(chances, mul, initial=1.0))
+    return [Offer(expected / (1 + share * n), n) for n, expected in enumerate(tokens)]
 
 
 @dataclass
 class Acceptance:
+    usual: float = USUAL_CHANCE
     hits: float = 0
     misses: float = 0
 
     @property
     def chance(self) -> float:
-        return (self.hits + USUAL_CHANCE) / (self.hits + self.misses + 1)
+        return (self.hits + self.usual) / (self.hits + self.misses + 1)
+
+    def note(self, hits: int, misses: int) -> None:
+        self.hits, self.misses = KEPT * self.hits + hits, KEPT * self.misses + misses
 
 
 @dataclass
@@ -43,17 +57,20 @@ class Times:
     """Of batches that held one same number of rounds, and nothing else."""
 
     plain: deque[float] = field(default_factory=lambda: deque(maxlen=4))
-    # Drafts for each round, and seconds.
-    drafted: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=7))
-    # Batches in a row with drafts, or if negative without. The fourth is to be a plain one.
+    # By whether the drafts were free: drafts for each round, and seconds.
+    drafted: defaultdict[bool, deque[tuple[float, float]]] = field(
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=7))
+    )
+    # Batches in a row with drafts, or if negative without. It starts so that the fourth batch has
+    # no drafts, because a share cannot be measured without the time of a plain step.
     streak: int = MEASURE_EVERY - 3
 
-    @property
-    def share(self) -> float:
-        if not self.plain or len(self.drafted) < 3:  # the first ever is slow, and needs outvoting
+    def share(self, free: bool) -> float:
+        drafted = self.drafted[free]
+        if not self.plain or len(drafted) < 3:  # the first ever is slow, and needs outvoting
             return USUAL_SHARE
         plain = min(self.plain)  # a disturbance only ever adds time
-        return max(LEAST_SHARE, median((s / plain - 1) / drafts for drafts, s in self.drafted))
+        return max(LEAST_SHARE, median((s / plain - 1) / drafts for drafts, s in drafted))
 
 
 class DraftPlanner:
@@ -61,26 +78,33 @@ class DraftPlanner:
         self._acceptance: WeakKeyDictionary[SequenceState, Acceptance] = WeakKeyDictionary()
         self._times: defaultdict[int, Times] = defaultdict(Times)
 
-    def choose(self, sequence: SequenceState, most: int, rounds: int, other_rows: int) -> int:
+    def chance(self, sequence: SequenceState) -> float:
+        """That the next of the drafter's drafts is accepted."""
+        return self._acceptance.get(sequence, Acceptance()).chance
+
+    def best(
+        self, chances: Sequence[float], rounds: int, other_rows: int, *, free: bool = False
+    ) -> Offer:
         """For one of a batch's `rounds`. Beside `other_rows` of any kind, a draft matters less."""
         times = self._times[rounds]
-        chance = self._acceptance.get(sequence, Acceptance()).chance
-        count = best_count(chance, times.share / (1 + other_rows * times.share / rounds), most)
-        if other_rows or abs(times.streak) < MEASURE_EVERY:
-            return count
-        return 0 if times.streak > 0 else max(count, min(1, most))
+        share = times.share(free)
+        possible = offers(chances, share / (1 + other_rows * share / rounds))
+        if not other_rows and times.streak >= MEASURE_EVERY:
+            return possible[0]
+        # A free draft that will probably miss is not worth a measurement.
+        worth_trying = chances and (not free or chances[0] > 0.5)
+        measures = not other_rows and times.streak <= -MEASURE_EVERY and worth_trying
+        return max(possible[1:] if measures else possible, key=lambda offer: offer.speed)
 
     def note_round(self, sequence: SequenceState, drafted: int, accepted: int) -> None:
-        seen = self._acceptance.setdefault(sequence, Acceptance())
-        seen.hits = KEPT * seen.hits + accepted
-        seen.misses = KEPT * seen.misses + (accepted < drafted)
+        self._acceptance.setdefault(sequence, Acceptance()).note(accepted, accepted < drafted)
 
-    def note_batch(self, drafted: Sequence[int], seconds: float) -> None:
+    def note_batch(self, drafted: Sequence[int], seconds: float, free: bool = False) -> None:
         times = self._times[len(drafted)]
         if abs(times.streak) >= MEASURE_EVERY:  # even if a fixed number of drafts has spoilt it
             times.streak = 0
         if any(drafted):
-            times.drafted.append((sum(drafted) / len(drafted), seconds))
+            times.drafted[free].append((sum(drafted) / len(drafted), seconds))
             times.streak = max(times.streak, 0) + 1
         else:
             times.plain.append(seconds)

@@ -95,6 +95,9 @@ class Round:
     masks: Callable[[Sequence[int]], NDArray[np.int32]] | None = None
     # Draws in the head's place, for a request with penalties.
     redraw: Redraw | None = None
+    # The sequence's tokens, up to `token`, and any that its grammar forces after them.
+    history: Sequence[int] = ()
+    forced: Sequence[int] = ()
 
     @property
     def written_end(self) -> int:

@@ -12,20 +12,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.backends.tensors import Tensor, host_rows
-from gemkiln.runner.draft_planner import DraftPlanner
-from gemkiln.runner.drafters.drafter import Drafter
+from gemkiln.runner.draft_planner import DraftPlanner, offers
+from gemkiln.runner.drafters.drafter import Drafter, FreeDrafter
+from gemkiln.runner.drafters.forced import ForcedDrafter
+from gemkiln.runner.drafters.lookup import LookupDrafter
 from gemkiln.runner.next_token_head import NextTokenHead
 from gemkiln.runner.segments import Chunk, Round, RoundResult, Rows, Segment
 
 Flags = NDArray[np.bool_]
+# Left to choose, a drafter that guesses a token at a time is asked for no more.
+MOST_MODELLED_DRAFTS = 8
 
 
 class Speculation:
     def __init__(self, head: NextTokenHead, drafter: Drafter | None) -> None:
         self.drafter = drafter
+        self.free_drafters: list[FreeDrafter] = [ForcedDrafter(), LookupDrafter()]
         self.planner = DraftPlanner()
         self._head = head
         self._started = 0.0
+        # The rounds of this batch whose drafts are the drafter's.
+        self._modelled: set[Round] = set()
         self._drafted: dict[Round, int] = {}
         self._masks: dict[Round, NDArray[np.int32]] = {}
 
@@ -35,16 +42,12 @@ class Speculation:
         rounds = [segment for segment in segments if isinstance(segment, Round)]
         other_rows = sum(len(s.ids) for s in segments if not isinstance(s, Round))
 
-        def count(round_: Round) -> int:
-            if not round_.adaptive:
-                return round_.most_drafts
-            return self.planner.choose(round_.sequence, round_.most_drafts, len(rounds), other_rows)
-
-        drafts: dict[Round, list[int]] = {}
-        if self.drafter and rounds:
-            proposed = self.drafter.propose([(round_, count(round_)) for round_ in rounds])
-            drafts = dict(zip(rounds, proposed, strict=True))
-        drafts = {round_: drafts.get(round_, []) for round_ in rounds}
+        chosen = {r: choice for r in rounds if (choice := self._choose(r, len(rounds), other_rows))}
+        self._modelled = {r for r, (drafter, _) in chosen.items() if drafter is self.drafter}
+        drafts: dict[Round, list[int]] = {round_: [] for round_ in rounds}
+        for drafter in self._drafters:
+            if own := {r: count for r, (source, count) in chosen.items() if source is drafter}:
+                drafts.update(zip(own, drafter.propose(list(own.items())), strict=True))
         self._drafted = {round_: len(own) for round_, own in drafts.items()}
         self._masks = {r: r.masks(drafts[r]) for r in rounds if r.masks}
         for round_, masks in self._masks.items():
@@ -66,22 +69,48 @@ class Speculation:
         """Each round's outcome by its index, given each segment's states and which are finite."""
         rounds = {index: s for index, s in enumerate(segments) if isinstance(s, Round)}
         outcomes = self._verdicts(rounds, batch, states, finite) if rounds else {}
-        if not self.drafter:
-            return outcomes
         for index, rows in enumerate(batch):
             if isinstance(rows, Chunk):
                 kept = len(outcomes[index].tokens if index in outcomes else rows.ids)
-                self.drafter.observe(rows.sequence, rows.start, states[index][:kept])
+                for drafter in self._drafters:
+                    drafter.observe(rows.sequence, rows.start, states[index][:kept])
+        modelled, self._modelled = self._modelled, set()
         for index, drawn in outcomes.items():
-            self.planner.note_round(batch[index].sequence, drawn.drafted, len(drawn.tokens) - 1)
+            counts = (drawn.drafted, len(drawn.tokens) - 1) if rounds[index] in modelled else (0, 0)
+            self.planner.note_round(batch[index].sequence, *counts)
         if len(rounds) == len(segments):
             seconds = time.perf_counter() - self._started
-            self.planner.note_batch([drawn.drafted for drawn in outcomes.values()], seconds)
+            self.planner.note_batch([d.drafted for d in outcomes.values()], seconds, not modelled)
         return outcomes
 
     def close(self) -> None:
+        for drafter in self._drafters:
+            drafter.close()
+
+    @property
+    def _drafters(self) -> list[Drafter]:
+        return [*self.free_drafters, *([self.drafter] if self.drafter else [])]
+
+    def _choose(self, round_: Round, rounds: int, other_rows: int) -> tuple[Drafter, int] | None:
+        """The drafter that promises the most tokens a second, and how many drafts to ask of it."""
+        if not (most := round_.most_drafts):
+            return None
+        forecasts: dict[Drafter, list[float]] = {d: d.forecast(round_) for d in self.free_drafters}
         if self.drafter:
-            self.drafter.close()
+            most = min(most, MOST_MODELLED_DRAFTS) if round_.adaptive else most
+            forecasts[self.drafter] = [self.planner.chance(round_.sequence)] * most
+        best = {
+            drafter: self.planner.best(
+                chances, rounds, other_rows, free=drafter is not self.drafter
+            )
+            if round_.adaptive
+            else offers(chances, share=0)[-1]
+            for drafter, chances in forecasts.items()
+            if chances
+        }
+        paying = [drafter for drafter, offer in best.items() if offer.drafts]
+        winner = max(paying, key=lambda drafter: best[drafter].speed, default=None)
+        return (winner, best[winner].drafts) if winner else None
 
     def _verdicts(
         self,

@@ -20,6 +20,14 @@ from tests.support.small_models import oracle, picture, prompt_of, window
 AR = {"mode": "autoregressive"}
 
 
+class Alone(Watched):
+    """Its drafter has no rival."""
+
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, **settings)
+        self.runner.speculation.free_drafters.clear()
+
+
 class Guesser:
     """Knows the reply, and is wrong wherever `errs(position)`. It has a cache of its own."""
 
@@ -52,7 +60,7 @@ class Guesser:
 def test_a_chain_of_drafts_has_the_logits_of_the_assistants_forward(
     bundles, checkpoints, drafters, geometry, variant, past_window
 ):
-    with Watched(bundles(geometry, drafter=variant)) as app:
+    with Alone(bundles(geometry, drafter=variant)) as app:
         drafter, steps = app.runner.speculation.drafter, []
         step = drafter.step
         drafter.step = lambda *given: (steps.append(found := step(*given)), found)[1]
@@ -95,7 +103,7 @@ def test_the_text_is_that_of_no_drafter_across_the_window(
     bundle = bundles(geometry, precision, "plain")
     with Appliance(bundle) as app:
         plain = app.chat(prompt, temperature=temperature, draft_tokens=0, **options)
-    with Watched(bundle) as app:
+    with Alone(bundle) as app:
         app.runner.speculation.drafter = guesser = Guesser(plain, errs)
         reply = app.chat(prompt, temperature=temperature, draft_tokens=4, **options)
     assert (reply.token_ids, reply.text) == (plain.token_ids, plain.text)
@@ -107,7 +115,7 @@ def test_the_text_is_that_of_no_drafter_across_the_window(
 
 def test_rejected_drafts_are_rolled_back_while_sliding_pages_are_reused(bundles):
     options = AR | {"max_tokens": 700, "seed": 2}
-    with Watched(bundles("plain", "q4", "plain"), slots=1) as app:
+    with Alone(bundles("plain", "q4", "plain"), slots=1) as app:
         plain = app.chat("Hello", draft_tokens=0, **options)
         app.runner.speculation.drafter = Guesser(plain, lambda at: at % 11 == 0)
         held, run = [], app.runner.run
@@ -124,7 +132,7 @@ def test_rejected_drafts_are_rolled_back_while_sliding_pages_are_reused(bundles)
 @pytest.mark.parametrize("variant", ["plain", "centroids"])
 def test_any_number_of_real_drafts_in_any_company_gives_one_reply(bundles, variant, settings):
     request = AR | {"images": [picture(30, 40)], "image_tokens": 70, "max_tokens": 40, "seed": 3}
-    with Watched(bundles("plain", "q4", variant), slots=5, **settings) as app:
+    with Alone(bundles("plain", "q4", variant), slots=5, **settings) as app:
         alone = app.chat("Hello", draft_tokens=0, **request)
         app.running.clear()
         streams = [app.stream("Hello", draft_tokens=n, **request) for n in (None, 1, 5, 16)]
@@ -144,7 +152,7 @@ def test_drafts_stay_within_the_context(bundles):
 
 def test_by_default_a_drafter_that_is_always_wrong_is_seldom_asked(bundles):
     options = AR | {"max_tokens": 300, "seed": 2}
-    with Watched(bundles("plain", "q4", "plain")) as app:
+    with Alone(bundles("plain", "q4", "plain")) as app:
         app.runner.speculation.planner.note_batch = lambda *_: None  # no clock decides a test
         plain = app.chat("Hello", draft_tokens=0, **options)
         app.runner.speculation.planner._times[1].streak = 0
@@ -190,7 +198,7 @@ def test_sampled_tokens_with_drafts_have_the_targets_own_distribution(tmp_path):
 def test_the_starters_drafter_has_an_acceptance_length_above_2(temperature):
     cases = [held_out_cases(job, 8) for job in ("count", "sort", "spell", "greet")]
     rounds = accepted = 0
-    with Appliance("starter") as app:
+    with Alone("starter") as app:
         for exchange in (case.exchange for case in itertools.chain(*cases)):
             options = AR | {"temperature": temperature, "seed": 1, "max_tokens": 200}
             plain, reply = (app.chat(exchange.messages, draft_tokens=n, **options) for n in (0, 4))

@@ -57,6 +57,10 @@ class Guide:
                 break
         return np.stack(masks)[:, : self._words]
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return [] if self.is_free else self._matcher.compute_ff_tokens()
+
     def restart(self) -> None:
         self._matcher.reset()
 

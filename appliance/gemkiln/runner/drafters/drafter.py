@@ -21,3 +21,10 @@ class Drafter(Protocol):
         """For each round, up to so many guesses at the tokens after its own."""
 
     def close(self) -> None: ...
+
+
+class FreeDrafter(Drafter, Protocol):
+    """One that runs no model, and so can tell beforehand how good its drafts will be."""
+
+    def forecast(self, round_: Round) -> list[float]:
+        """For each draft that it has, the chance that it is accepted if those before it are."""
