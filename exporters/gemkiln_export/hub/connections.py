@@ -57,11 +57,14 @@ def download_all(
     for download in downloads:
         waiting.put(download)
     whole: set[Download] = set()
+    threads = 0
     try:
-        for _ in range(min(len(downloads), CONNECTIONS if repository.has_ranges else 1)):
-            threading.Thread(target=work, name="gemkiln-download", daemon=True).start()
         for download in downloads:
             while download not in whole:
+                # One goes first, since each would read a mirror without ranges from its start.
+                while threads < min(len(downloads), CONNECTIONS if repository.has_ranges else 1):
+                    threading.Thread(target=work, name="gemkiln-download", daemon=True).start()
+                    threads += 1
                 match event := events.get():
                     case int():
                         advance(event)

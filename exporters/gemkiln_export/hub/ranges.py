@@ -35,12 +35,12 @@ class _OpenBody:
 
 
 class RangeReader:
-    """`has_ranges` turns false once a mirror sends a whole file in place of a range. Such a body
-    stays open for the next range, and only one thread may then read.
+    """`has_ranges` is whether the last answer was a range. A mirror may send the whole file
+    instead. That body stays open for the next range, and only one thread may then read.
     """
 
     def __init__(self) -> None:
-        self.has_ranges = True
+        self.has_ranges = False
         self._open: _OpenBody | None = None
         self._quiet_until = 0.0
 
@@ -68,13 +68,10 @@ class RangeReader:
         for offset, content in chain(first, rest):
             if wanted := content[max(0, start - offset) : max(0, end - offset)]:
                 yield wanted
-            if offset + len(content) > end:
-                self.has_ranges, self._open = False, _OpenBody(url, (offset, content), rest)
-                return
-            if offset + len(content) == end and not self.has_ranges:
-                self._open = _OpenBody(url, (end, b""), rest)
-                return
             start = max(start, offset + len(content))
+            if start >= end and not self.has_ranges:
+                self._open = _OpenBody(url, (offset, content), rest)
+                return
         if start < end:
             raise httpx.ReadError("the connection closed early")
 
@@ -89,9 +86,8 @@ class RangeReader:
             retry_on_exceptions=(),  # its retry closes the client that other threads are using
         ) as response:
             hf_raise_for_status(response)
-            offset = start if response.status_code == 206 else 0
-            if start and not offset:
-                self.has_ranges = False
+            is_range = self.has_ranges = response.status_code == 206
+            offset = start if is_range else 0
             for content in response.iter_bytes():
                 yield offset, content
                 offset += len(content)

@@ -203,6 +203,16 @@ def test_a_mirror_without_ranges_sends_each_shard_once_after_its_header(hub, ass
     assert asked == hub.shards
 
 
+def test_a_mirror_without_ranges_is_resumed_over_one_connection(
+    hub, interrupted, assert_stored, monkeypatch
+):
+    monkeypatch.setattr(connections, "CONNECTIONS", 8)
+    hub.ranges, hub.fetched = False, {}
+    pull()
+    assert_stored()
+    assert hub.weights_fetched() == len(hub.files[hub.shards[-1]])
+
+
 def test_a_rate_limit_is_waited_out_for_as_long_as_it_asks(hub, assert_stored):
     limits = {
         ("HEAD", "tokenizer.json"): {"Retry-After": 7},
@@ -313,6 +323,14 @@ def test_a_variable_that_the_client_cannot_use_gets_one_line(hub, monkeypatch, n
     monkeypatch.setenv(name, value)
     [line] = pull(expect=1).splitlines()
     assert "HF_TOKEN, HF_ENDPOINT and the proxy variables" in line
+
+
+def test_export_says_what_to_do_about_a_file_above_the_clients_limit(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", 500_000)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    with pytest.raises(ExportError, match=f"above 50 GB.*gemkiln pull {PUBLISHED}"):
+        export(PUBLISHED, tmp_path / "out", "q4")
+    assert not hub.weights_fetched()
 
 
 def test_offline_mode_asks_nothing_of_the_hub(hub, monkeypatch):

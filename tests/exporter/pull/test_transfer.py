@@ -16,7 +16,7 @@ from gemkiln_export.hub.repository import Repository
 from gemkiln_export.pull import schedule
 from gemkiln_export.pull.pull import Pull
 from tests.support.pulls import PUBLISHED, SCALED, is_body, pull, resharded
-from tests.support.releases import write_release
+from tests.support.releases import RELEASES, write_release
 
 SHARD, SPARE = "part-00.safetensors", SCALED["SPARE_BYTES"]
 SCALED_PULL = f"""
@@ -83,14 +83,15 @@ def test_one_huge_shard_is_pulled_within_the_bound_through_a_kill(
 
 
 @pytest.mark.parametrize(
-    "layout", ["in order", "shuffled", "nvfp4", pytest.param("cuda", marks=pytest.mark.slow)]
+    "layout",
+    ["in order", "shuffled", "nvfp4-redhat", "int4", pytest.param("cuda", marks=pytest.mark.slow)],
 )
 def test_any_sharding_gives_the_same_bundle_within_the_stated_disk(
     hub, checkpoints, tmp_path, monkeypatch, layout
 ):
     source, target = checkpoints("wide"), "cuda" if layout == "cuda" else "cpu"
-    if layout == "nvfp4":
-        source, _ = write_release("nvfp4-redhat", source, tmp_path)
+    if layout in RELEASES:
+        source, _ = write_release(layout, source, tmp_path)
     hub.repos["org/other"] = resharded(source, 6, shuffle=layout != "in order")
     gauge, stated = Gauge(tmp_path / "store", monkeypatch), []
 
