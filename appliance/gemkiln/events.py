@@ -193,6 +193,7 @@ class Load:
 
     `cache_in_use` is the share of that cache that running requests hold, and `cache_filled` counts
     remembered prefixes too. `set_backs` is how often a request has had to give up its pages.
+    `preparing` counts the requests that have not reached the queue yet.
     """
 
     running: int
@@ -200,6 +201,7 @@ class Load:
     cache_in_use: float = field(default=0.0, compare=False)
     cache_filled: float = field(default=0.0, compare=False)
     set_backs: int = field(default=0, compare=False)
+    preparing: int = field(default=0, compare=False)
 
 
 Event = Progress | Step | Delta | Reply

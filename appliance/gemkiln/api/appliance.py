@@ -1,11 +1,8 @@
 """The Python API."""
 
-import asyncio
 import math
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -17,29 +14,26 @@ from rich.console import Console
 from rich.progress import track
 
 from gemkiln.api.batches import replies_in_order
+from gemkiln.api.preparation.preparation import Preparation
+from gemkiln.api.preparation.stage import Stage
+from gemkiln.api.preparation.tasks import TaskBuilder
 from gemkiln.api.stream import Stream, awaited_result, result_of
 from gemkiln.backends.choice import device_reason, target_for
 from gemkiln.backends.machine import usable_cores
 from gemkiln.bundle.folder import Bundle
-from gemkiln.chat.grammars.choice import reply_guide, value_guide
 from gemkiln.chat.grammars.guide import Guides
 from gemkiln.chat.prompt.builder import PromptBuilder
-from gemkiln.chat.prompt.gaps import Parts, read_gaps
-from gemkiln.chat.prompt.prompt import Prompt
-from gemkiln.chat.prompt.questions import Questions, answer_sheet, read_questions, request_for
-from gemkiln.chat.prompt.raw import RawPrompt, raw_ids
-from gemkiln.chat.request.messages import Images, Messages, given_file, read_turns
-from gemkiln.chat.request.options import read_options, read_raw_options, require_known_tokens
-from gemkiln.decoding.completion import Completion
-from gemkiln.decoding.filling import Fill
-from gemkiln.decoding.generation import Generation
-from gemkiln.decoding.reading import Read
-from gemkiln.decoding.task import Request, Task
+from gemkiln.chat.prompt.gaps import Parts
+from gemkiln.chat.prompt.questions import Questions
+from gemkiln.chat.prompt.raw import RawPrompt
+from gemkiln.chat.request.messages import Images, Messages
+from gemkiln.decoding.task import Task
 from gemkiln.errors import GemkilnError, RequestError
 from gemkiln.events import Filling, Load, Reading, Reply
 from gemkiln.media.attachments import Attachment
 from gemkiln.media.image_files import ImageSource
-from gemkiln.options import FILE_OPTIONS, FILL_OPTIONS, READ_OPTIONS, Mode, Options
+from gemkiln.media.work import Work
+from gemkiln.options import Mode
 from gemkiln.runner.runner import Runner
 from gemkiln.scheduler.memory.fitting import fitted_plan
 from gemkiln.scheduler.memory.plan import DEFAULT_CHUNK_TOKENS, MemoryPlan
@@ -48,8 +42,6 @@ from gemkiln.store.names import STARTER
 from gemkiln.store.opening import open_bundle
 
 DEFAULT_QUEUE = 64
-# Prompts that are built at once for asyncio callers. Each may hold a large picture, decoded.
-PROMPT_BUILDERS = 4
 
 
 class Appliance:
@@ -97,7 +89,10 @@ class Appliance:
         self._guides = Guides(self._prompts.vocabulary, bundle.model)
         runner = self._open_runner(bundle, self._plan, threads or usable_cores())
         self._scheduler = Scheduler(runner, self._plan, max_queue)
-        self._builders = ThreadPoolExecutor(PROMPT_BUILDERS, "gemkiln prompt")
+        self._stage = Stage(self._plan.preparation, self.slots + max_queue)
+        self._tasks = TaskBuilder(
+            bundle.model, self._prompts, self._guides, self.context, self.has_drafter
+        )
         self._close = weakref.finalize(self, self._scheduler.close)
 
     @property
@@ -120,9 +115,7 @@ class Appliance:
     @property
     def modes(self) -> tuple[Mode, ...]:
         """The default comes first."""
-        return (
-            ("diffusion", "autoregressive") if self._bundle.model.denoising else ("autoregressive",)
-        )
+        return self._tasks.modes
 
     @property
     def has_drafter(self) -> bool:
@@ -139,7 +132,7 @@ class Appliance:
 
     @property
     def load(self) -> Load:
-        return self._scheduler.load
+        return replace(self._scheduler.load, preparing=self._stage.preparing)
 
     @property
     def planned_memory(self) -> int:
@@ -154,14 +147,7 @@ class Appliance:
 
         A bad request raises here, before the first event is asked for.
         """
-        if isinstance(prompt, RawPrompt):
-            return self._start_completion(prompt, images, options)
-        request = self._request(prompt, images, self._options(options))
-        chat_format = self._prompts.chat_format
-        guide = reply_guide(self._guides, request.options, chat_format, request.prompt.ids)
-        return self._submit(
-            Generation(request, chat_format, self.context, guide, has_drafter=self.has_drafter)
-        )
+        return self._start(self._tasks.chat, prompt, images, options)
 
     def chat_many(
         self, prompts: Iterable[Messages], *, progress: bool = True, **options: Any
@@ -169,7 +155,7 @@ class Appliance:
         """A reply for each prompt, in order. One that fails has its error in its place."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise RequestError("chat_many takes a list of prompts. For one, use chat.")
-        self._options(options)  # a mistake that all would share is raised
+        self._tasks.options(options)  # a mistake that all would share is raised
         starts = [partial(self.stream, prompt, **options) for prompt in prompts]
         with closing(replies_in_order(starts, self.slots)) as replies:
             if not progress:
@@ -180,7 +166,7 @@ class Appliance:
         self, text: str, questions: Questions, images: Images = None, **options: Any
     ) -> Reading:
         """Each label's probability, for all questions about a text or pictures, from one step."""
-        return result_of(self._start_read(text, questions, images, options), Reading)
+        return result_of(self._start(self._tasks.read, text, questions, images, options), Reading)
 
     def fill(
         self,
@@ -190,7 +176,7 @@ class Appliance:
         **options: Any,
     ) -> Filling:
         """Completes a text whose gaps are marked as [___], as the model's answer to `prompt`."""
-        return result_of(self._start_fill(text, prompt, images, options), Filling)
+        return result_of(self._start(self._tasks.fill, text, prompt, images, options), Filling)
 
     async def achat(
         self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
@@ -202,13 +188,13 @@ class Appliance:
         self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
     ) -> Stream:
         """`stream`, with the prompt built off the event loop."""
-        return await self._off_the_loop(partial(self.stream, prompt, images, **options))
+        return await self._astart(self._tasks.chat, prompt, images, options)
 
     async def aread(
         self, text: str, questions: Questions, images: Images = None, **options: Any
     ) -> Reading:
-        start = partial(self._start_read, text, questions, images, options)
-        return await awaited_result(await self._off_the_loop(start), Reading)
+        stream = await self._astart(self._tasks.read, text, questions, images, options)
+        return await awaited_result(stream, Reading)
 
     async def afill(
         self,
@@ -217,16 +203,14 @@ class Appliance:
         images: Images = None,
         **options: Any,
     ) -> Filling:
-        start = partial(self._start_fill, text, prompt, images, options)
-        return await awaited_result(await self._off_the_loop(start), Filling)
+        stream = await self._astart(self._tasks.fill, text, prompt, images, options)
+        return await awaited_result(stream, Filling)
 
     def attach(
         self, file: ImageSource, name: str = "", *, encoding: str | None = None, **options: Any
     ) -> Attachment:
         """Reads a picture, a document or a text file, and shows what the model will get of it."""
-        given = given_file(file, "The call")
-        given = replace(given, may_be_text=True, given_name=str(name), encoding=encoding)
-        return self._prompts.attach(given, read_options(options, FILE_OPTIONS))
+        return self._stage.run(partial(self._tasks.attach, file, name, encoding, options), file)
 
     def count_tokens(
         self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
@@ -238,12 +222,14 @@ class Appliance:
         self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
     ) -> list[int]:
         """The token ids of the prompt that `chat` would make, even beyond the context."""
-        if isinstance(prompt, RawPrompt):
-            if images:
-                raise RequestError("A raw prompt holds no pictures. Use messages.", param="images")
-            return raw_ids(prompt, self._prompts.vocabulary, self._bundle.model)
-        turns, chosen = read_turns(prompt, images), self._options(options)
-        return self._prompts.draft(turns, chosen, self.context).ids
+        given = prompt, images, options
+        return self._stage.run(partial(self._tasks.tokenize, *given), given)
+
+    async def atokenize(
+        self, prompt: Messages | RawPrompt, images: Images = None, **options: Any
+    ) -> list[int]:
+        given = prompt, images, options
+        return await self._stage.arun(partial(self._tasks.tokenize, *given), given)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of some tokens, such as a Step's draft, up to the first end token."""
@@ -255,6 +241,7 @@ class Appliance:
 
     def close(self) -> None:
         """Ends running requests within a step, and frees the model."""
+        self._stage.close()
         self._close()
 
     def __enter__(self) -> Self:
@@ -263,64 +250,24 @@ class Appliance:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _off_the_loop(self, start: Callable[[], Stream]) -> Stream:
-        def abandon(started: Future[Stream]) -> None:
-            if not (started.cancelled() or started.exception()):
-                started.result().close()
+    def _start(self, build: Callable[..., Task], *given: object) -> Stream:
+        return self._stage.run(self._submission(partial(build, *given)), given)
 
-        starting = self._builders.submit(start)
-        try:
-            return await asyncio.wrap_future(starting)
-        except asyncio.CancelledError:
-            starting.add_done_callback(abandon)
-            raise
+    async def _astart(self, build: Callable[..., Task], *given: object) -> Stream:
+        return await self._stage.arun(self._submission(partial(build, *given)), given)
 
-    def _start_completion(
-        self, prompt: RawPrompt, images: Images, given: Mapping[str, Any]
-    ) -> Stream:
-        received, options = time.perf_counter(), self._settled(read_raw_options(given))
-        built, schema = Prompt(self.tokenize(prompt, images)), options.json_schema
-        return self._submit(
-            Completion(
-                Request(self._bundle.model, built, options, received),
-                self._prompts.chat_format,
-                self.context,
-                None if schema is None else value_guide(self._guides, schema),
-                has_drafter=self.has_drafter,
-                scored=prompt.scored,
-            )
-        )
+    def _submission(self, build: Callable[[Work], Task]) -> Callable[[Preparation], Stream]:
+        def submit(preparation: Preparation) -> Stream:
+            task = build(preparation)
+            preparation.check()
+            job = preparation.hand_over(partial(self._scheduler.submit, task))
+            return Stream(self._scheduler, job, owner=self)
 
-    def _start_read(
-        self, text: str, questions: Questions, images: Images, options: Mapping[str, Any]
-    ) -> Stream:
-        self._require_canvas("read")
-        if not isinstance(text, str):
-            raise RequestError("The text to read must be a string, which may be empty.")
-        given = {name: value for name, value in options.items() if value is not None}
-        chosen, asked = read_options({"seed": 0} | given, READ_OPTIONS), read_questions(questions)
-        sheet = answer_sheet(asked, self._prompts.chat_format)
-        request = self._request(request_for(text, asked), images, chosen)
-        return self._submit(Read(request, asked, sheet))
-
-    def _start_fill(
-        self, text: str | Parts, prompt: Messages | None, images: Images, options: Mapping[str, Any]
-    ) -> Stream:
-        self._require_canvas("fill")
-        chosen = read_options(options, FILL_OPTIONS)
-        canvas = read_gaps(text, self._prompts.chat_format)
-        request = self._request(canvas.request() if prompt is None else prompt, images, chosen)
-        return self._submit(Fill(request, canvas, self._prompts.vocabulary))
+        self._scheduler.check_room()  # before anything is prepared for nothing
+        return submit
 
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
         return Runner(bundle, plan, threads)
-
-    def _options(self, given: Mapping[str, Any]) -> Options:
-        return self._settled(read_options(given))
-
-    def _settled(self, options: Options) -> Options:
-        require_known_tokens(options, self._bundle.model.text.vocabulary)
-        return options.for_model(self.modes, has_drafter=self.has_drafter)
 
     def _ids(self, token_ids: Iterable[int]) -> list[int]:
         ids, size = list(token_ids), self._bundle.model.text.vocabulary
@@ -329,21 +276,6 @@ class Appliance:
                 f"Only token ids can be decoded. Give whole numbers from 0 to {size - 1:,}."
             )
         return ids
-
-    def _require_canvas(self, call: str) -> None:
-        if "diffusion" not in self.modes:
-            raise RequestError(
-                f"{call} works on a canvas, and this model has none. Use chat, or a DiffusionGemma."
-            )
-
-    def _request(self, prompt: Messages, images: Images, options: Options) -> Request:
-        received, turns = time.perf_counter(), read_turns(prompt, images)
-        self._scheduler.check_room()  # before pictures are decoded for nothing
-        built = self._prompts.build(turns, options, self.context)
-        return Request(self._bundle.model, built, options, received)
-
-    def _submit(self, task: Task) -> Stream:
-        return Stream(self._scheduler, self._scheduler.submit(task), owner=self)
 
 
 def _check_counts(least: int, **counts: object) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gemkiln.api.appliance import Appliance
+from gemkiln.api.preparation.stage import Stage
 from gemkiln.backends.machine import Memory, measure_memory
 from gemkiln.errors import GemkilnError
 from gemkiln.events import Load
@@ -31,6 +32,8 @@ class ModelHolder:
 
     def __init__(self, appliance: Appliance, device: str = "auto", **settings: Any) -> None:
         self._appliance: Appliance | None = appliance
+        # Of the newest model, so that the server has one between two models too.
+        self.stage: Stage = appliance._stage
         self._device, self._settings = device, settings
         self._absence = ""
         self._hooks: list[LoadHook] = []
@@ -116,6 +119,7 @@ class ModelHolder:
         if context := settings.get("context"):
             settings["context"] = min(context, open_bundle(model).model.text.max_context)
         self._appliance = appliance = Appliance(model, self._device, **settings)
+        self.stage = appliance._stage
         for hook in self._hooks:
             self._entered_hooks.enter_context(hook(appliance))
         if self._closed:

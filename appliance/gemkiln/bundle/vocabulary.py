@@ -2,13 +2,18 @@
 
 import codecs
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A long text is tokenised in pieces, and each is checked against the end of the one before it.
+PIECE_CHARACTERS, OVERLAP_TOKENS, CHECKED_TOKENS = 8192, 64, 16
+# Up to this length, holding the GIL costs less than handing it over.
+SHORT_CHARACTERS = 1024
 
 
 def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
@@ -23,10 +28,46 @@ class Vocabulary:
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True
         self.markers = special_tokens(self._tokenizer)
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        self.marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.longest_marker = max(map(len, longest_first), default=0)
+
+    @cached_property
+    def shared_ids(self) -> list[int]:
+        """One object for each id. A list of these takes a fifth of the memory of fresh numbers."""
+        return list(range(self._tokenizer.get_vocab_size()))
 
     def encode_text(self, text: str) -> list[int]:
         """A marker that is spelled out in `text` becomes ordinary tokens."""
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return [token for piece in self.encode_pieces(text) for token in piece]
+
+    def encode_pieces(self, text: str) -> Iterator[list[int]]:
+        """The ids of `encode_text`, a few thousand at a time, in linear time and little memory.
+
+        A piece ends between two tokens. BPE gives the same tokens for the whole if the next piece
+        begins with those that followed here. If it does not, this piece is made longer.
+        """
+        start, length = 0, PIECE_CHARACTERS
+        piece = self._encoding(text[:length])
+        while start + length < len(text):
+            ids, offsets = piece.ids, piece.offsets
+            cuts = range(len(ids) - OVERLAP_TOKENS, 0, -1)
+            cut = next((cut for cut in cuts if offsets[cut][0] >= offsets[cut - 1][1]), 0)
+            at = start + offsets[cut][0] if cut else start
+            following = self._encoding(text[at : at + PIECE_CHARACTERS])
+            if cut and following.ids[:CHECKED_TOKENS] == ids[cut : cut + CHECKED_TOKENS]:
+                yield ids[:cut]
+                start, length, piece = at, PIECE_CHARACTERS, following
+            else:
+                length *= 2
+                piece = self._encoding(text[start : start + length])
+        yield piece.ids
+
+    def _encoding(self, text: str) -> Encoding:
+        if len(text) <= SHORT_CHARACTERS:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        # Only the batch form releases the GIL.
+        return self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text: nothing for a marker, and maybe part of a character."""

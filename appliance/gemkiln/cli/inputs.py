@@ -44,11 +44,12 @@ def pictures_of(paths: list[Path] | None) -> list[Image.Image]:
 
 def parts_of(path: Path, encoding: str | None = None) -> list[dict[str, Any]]:
     """A file of any kind, as parts of a message."""
-    file = GivenFile(path, may_be_text=True, encoding=encoding)
-    if (text := file.text(1)) is None:
-        return [{"type": "image", "image": picture} for picture in pictures_of([path])]
+    file = GivenFile(path, may_be_text=True, encoding=encoding).rereadable(1)
+    if not file.is_text(1):
+        pictures = load_pictures(file.path_or_bytes, file.label(1))
+        return [{"type": "image", "image": picture} for picture in pictures]
     # The byte order mark spares the receiver a second guess.
-    encoded = base64.b64encode(_told(text, file.label(1)).encode("utf-8-sig")).decode()
+    encoded = base64.b64encode(_told(file.text(1), file.label(1)).encode("utf-8-sig")).decode()
     name = path.name.encode(errors="replace").decode()
     return [{"type": "file", "file": {"file_data": encoded, "filename": name}}]
 

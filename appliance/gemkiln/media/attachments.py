@@ -3,17 +3,16 @@
 import mimetypes
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from PIL import Image
 
-from gemkiln.bundle.model import VisionModel
-from gemkiln.media.image_files import ImageSource, load_pictures
-from gemkiln.media.image_grid import Picture, fit_picture, measure_picture
-from gemkiln.media.sources import explained, head_of, is_media, opened
-from gemkiln.media.strips import shrinks_past_reading, strip_boxes
+from gemkiln.media.image_files import ImageSource
+from gemkiln.media.image_grid import Picture
+from gemkiln.media.sources import FileSource, explained, head_of, is_media, opened
 from gemkiln.media.text_files import MOST_TEXT_BYTES, Text, read_text
+from gemkiln.media.work import UNLIMITED, Work
+from gemkiln.paths import user_path
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,22 +70,37 @@ class GivenFile:
         name = self.given_name or os.path.basename(self._path)  # noqa: PTH119
         return name.encode(errors="replace").decode()
 
-    def text(self, number: int) -> Text | None:
-        """None for a file that is for the picture reader to read, or to refuse."""
-        source, label = self.source, self.label(number)
-        if isinstance(source, Attachment):
-            text = source.text
-            return None if text is None else Text(text, source.encoding, source.encoding_guessed)
-        if not self.may_be_text or isinstance(source, Image.Image):
-            return None
+    @property
+    def path_or_bytes(self) -> FileSource:
+        assert not isinstance(self.source, Attachment | Image.Image)
+        return self.source
+
+    def rereadable(self, number: int) -> "GivenFile":
+        """A file is opened for its headers and again for its content, which a pipe cannot be."""
+        with explained(self.label(number)):
+            if not self._path or user_path(self._path).is_file():
+                return self
+            with opened(self._path) as file:
+                return replace(self, source=file.read(), given_name=self.name)
+
+    def is_text(self, number: int) -> bool:
+        """If not, it is for the picture reader to read, or to refuse."""
+        if isinstance(self.source, Attachment):
+            return self.source.text is not None
+        if not self.may_be_text or isinstance(self.source, Image.Image):
+            return False
         # A text that is called a picture is most often a failed download.
         claimed = mimetypes.guess_type(f"/{self.name}")[0] or ""
         if claimed.startswith(("image/", "application/pdf")) and "svg" not in claimed:
-            return None
-        with explained(label), opened(source) as file:
-            if not (head := head_of(file)) or is_media(head):
-                return None
-            return read_text(file, label, self.encoding, MOST_TEXT_BYTES)
+            return False
+        with explained(self.label(number)), opened(self.source) as file:
+            return bool(head := head_of(file)) and not is_media(head)
+
+    def text(self, number: int, work: Work = UNLIMITED) -> Text:
+        if isinstance(source := self.source, Attachment):
+            return Text(source.text or "", source.encoding, source.encoding_guessed)
+        label = self.label(number)
+        return read_text(self.path_or_bytes, label, self.encoding, MOST_TEXT_BYTES, work)
 
     def label(self, number: int) -> str:
         if name := self.given_name or self._path:
@@ -102,37 +116,7 @@ class GivenFile:
         return os.fsdecode(self.source) if isinstance(self.source, str | os.PathLike) else ""
 
 
-def views_of(
-    file: GivenFile, number: int, budget: int, total: int | None, vision: VisionModel, room: float
-) -> Iterator[View]:
-    """With a `total`, long pictures are cut. Those beyond `room` tokens are only measured."""
-    cell, budget = vision.patch_size * vision.pool_size, file.budget or budget
-    if isinstance(file.source, Attachment):
-        yield from (_for_model(view, budget, vision) for view in file.source.views)
-        return
-    for page, image in enumerate(load_pictures(file.source, file.label(number)), 1):
-        boxes = strip_boxes(image.size, budget, total or 0, cell)
-        for strip, box in enumerate(boxes, len(boxes) > 1):
-            part = image.crop(box) if strip else image
-            picture = measure_picture(part.size, budget, vision)
-            room -= picture.grid.tokens
-            yield View(
-                page=page,
-                strip=strip,
-                source_size=image.size,
-                too_small=shrinks_past_reading(part.size, picture.grid.size, image.size),
-                _picture=fit_picture(part, budget, vision) if room > 0 else picture,
-            )
-
-
 def quoted(name: str, text: str) -> str:
     """A text file in a message, behind a fence that nothing in it can close."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    fence = "`" * max((len(run[0]) + 1 for run in re.finditer("```+", text)), default=3)
     return f"{f'File: {name}' if name else 'File:'}\n{fence}\n{text.rstrip()}\n{fence}"
-
-
-def _for_model(view: View, budget: int, vision: VisionModel) -> View:
-    """One that another model attached may have cells of another size."""
-    if view._picture.grid.cell == vision.patch_size * vision.pool_size:
-        return view
-    return replace(view, _picture=fit_picture(view.image, budget, vision))

@@ -1,20 +1,30 @@
 """Turns a decoded picture into what a screen would show: sRGB, with transparency on white."""
 
 import io
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
 # What a profile of each colour space describes.
 PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 
 
-def in_srgb(image: Image.Image) -> Image.Image:
-    """May be `image` itself, since a copy of a phone's largest photo is most of a gigabyte."""
+def white_of(mode: str, bands: Iterable[Image.Image]) -> float:
+    """The level that is white. Greys of 32 bits have no fixed one, so all `bands` decide it."""
+    if mode not in ("I", "F"):
+        return 255
+    brightest = max(float(_levels(band).max()) for band in bands)
+    return next((usual for usual in (1, 255, 65535) if brightest <= usual), brightest)
+
+
+def in_srgb(image: Image.Image, white: float) -> Image.Image:
+    """May be `image` itself."""
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
-        image = _eight_bits(image)
+        image = _eight_bits(image, white)
     space, opacity = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"), None
     if image.has_transparency_data:
         image = image.convert("RGBA")
@@ -27,16 +37,17 @@ def in_srgb(image: Image.Image) -> Image.Image:
     return colours
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
+def _levels(image: Image.Image) -> NDArray[np.float32]:
+    return np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
+
+
+def _eight_bits(image: Image.Image, white: float) -> Image.Image:
     """Pillow would clip deep greys to 255, not scale them."""
     levels = np.asarray(image)
     if image.mode.startswith("I;16"):
         grey = Image.fromarray((levels >> 8).astype(np.uint8))
-    else:  # these have no fixed white
-        values = np.nan_to_num(levels.astype(np.float32), posinf=0).clip(0)
-        brightest = float(values.max())
-        white = next((usual for usual in (1, 255, 65535) if brightest <= usual), brightest)
-        grey = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+    else:
+        grey = Image.fromarray(np.rint(_levels(image) * (255 / white)).astype(np.uint8))
     if isinstance(clear := image.info.get("transparency"), int):
         grey.putalpha(Image.fromarray(levels != clear))
     return grey

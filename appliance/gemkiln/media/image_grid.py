@@ -63,20 +63,24 @@ class Picture:
 
 
 def measure_picture(size: tuple[int, int], budget: int, vision: VisionModel) -> Picture:
-    """Without pixels, for a picture that is counted and cannot be in the prompt."""
+    """Without pixels, for a picture that is counted before it is decoded."""
     grid = size_image(*size, budget, vision.patch_size * vision.pool_size)
+    longest = max(grid.columns, grid.rows) * vision.pool_size
+    if longest > vision.max_position:
+        raise RequestError(
+            f"A {size[0]}x{size[1]} picture is {longest} patches long at this budget, "
+            f"and this model reads up to {vision.max_position}. Lower image_tokens or crop it."
+        )
     return Picture(grid, np.empty(0, np.uint8), 0)
 
 
 def fit_picture(image: Image.Image, budget: int, vision: VisionModel) -> Picture:
-    grid = size_image(*image.size, budget, vision.patch_size * vision.pool_size)
-    longest = max(grid.columns, grid.rows) * vision.pool_size
-    if longest > vision.max_position:
-        raise RequestError(
-            f"A {image.width}x{image.height} picture is {longest} patches long at this budget, "
-            f"and this model reads up to {vision.max_position}. Lower image_tokens or crop it."
-        )
-    pixels = np.asarray(image.resize(grid.size, Image.Resampling.BICUBIC))
+    grid = measure_picture(image.size, budget, vision).grid
+    return picture_of(image.resize(grid.size, Image.Resampling.BICUBIC), grid)
+
+
+def picture_of(resized: Image.Image, grid: Grid) -> Picture:
+    pixels = np.asarray(resized)
     digest = hashlib.sha256(repr(grid).encode())
     digest.update(pixels.data)
     return Picture(grid, pixels, -1 - (int.from_bytes(digest.digest()[:8]) >> 1))

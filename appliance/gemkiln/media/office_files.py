@@ -9,8 +9,9 @@ from contextlib import closing
 from typing import Any, BinaryIO
 
 from gemkiln.media.sources import UnusableError
+from gemkiln.media.work import Work
 
-ZIP, OLD_OFFICE = b"PK\3\4", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
+ZIP, ZIP_ENTRY, OLD_OFFICE = b"PK\3\4", b"PK\1\2", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 # Of XML. A workbook's text is about an eighth of that, which is still more than any context holds.
 MOST_EXPANDED_BYTES = 16_000_000
 MOST_PARTS = 5000
@@ -27,12 +28,18 @@ def is_office(head: bytes) -> bool:
     return head.startswith((ZIP, OLD_OFFICE))
 
 
-def office_text(file: BinaryIO, most_characters: int) -> str:
+def expanded_bytes(file: BinaryIO) -> int:
+    with _archive(file) as archive:
+        return sum(map(_markup_bytes, archive.infolist()))
+
+
+def office_text(file: BinaryIO, most_characters: int, work: Work) -> str:
     with _archive(file) as archive:
         is_word = any(name.startswith("word/") for name in archive.namelist())
         markup = _markup_only(archive)
     text = io.StringIO()
     for piece in _document_lines(markup) if is_word else _workbook_lines(markup):
+        work.pause()
         text.write(piece)
         if text.tell() > most_characters:
             raise _too_long(f"{most_characters:,} characters")
@@ -48,13 +55,14 @@ def _archive(file: BinaryIO) -> zipfile.ZipFile:
             "it is in an older Office format, or locked with a password. "
             "Save it as .docx or .xlsx without one"
         )
+    # Counted first, since opening makes an object of each entry in the directory.
+    if sum(part.count(ZIP_ENTRY) for part in iter(lambda: file.read(1 << 20), b"")) > MOST_PARTS:
+        raise _too_long(f"{MOST_PARTS:,} parts")
     archive = zipfile.ZipFile(file)
     if not any(name.startswith(("word/", "xl/workbook.xml")) for name in archive.namelist()):
         raise UnusableError(
             "it is a zip archive, and neither .docx nor .xlsx. Unpack it, or save it as a PDF"
         )
-    if len(archive.infolist()) > MOST_PARTS:
-        raise _too_long(f"{MOST_PARTS:,} parts")
     if sum(map(_markup_bytes, archive.infolist())) > MOST_EXPANDED_BYTES:
         raise _too_long(f"{MOST_EXPANDED_BYTES:,} bytes when it is expanded")
     return archive
@@ -121,6 +129,7 @@ def _workbook_lines(markup: BinaryIO) -> Iterator[str]:
                 if (cells := cells + len(row) + 1) > MOST_CELLS:
                     raise _too_long(f"{MOST_CELLS:,} cells")
                 yield from _csv_fields([*map(_cell_text, row, entered)])
+                yield ""  # a chance to pause, even among empty rows
 
 
 def _csv_fields(texts: list[str]) -> Iterator[str]:

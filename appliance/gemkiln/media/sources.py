@@ -27,11 +27,7 @@ class UnusableError(Exception):
 
 
 @contextmanager
-def opened(source: FileSource | BinaryIO) -> Iterator[BinaryIO]:
-    """A file that is open already stays open."""
-    if not isinstance(source, str | os.PathLike | bytes):
-        yield source
-        return
+def opened(source: FileSource) -> Iterator[BinaryIO]:
     with io.BytesIO(source) if isinstance(source, bytes) else user_path(source).open("rb") as file:
         yield file if file.seekable() else io.BytesIO(file.read())
 
@@ -40,6 +36,12 @@ def head_of(file: BinaryIO) -> bytes:
     head = file.read(HEAD_BYTES)
     file.seek(0)
     return head
+
+
+def size_of(file: BinaryIO) -> int:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return size
 
 
 @contextmanager

@@ -7,10 +7,21 @@ from typing import BinaryIO
 import chardet
 
 from gemkiln.errors import RequestError
-from gemkiln.media.office_files import is_office, office_text
-from gemkiln.media.sources import FileSource, UnusableError, explained, head_of, is_media, opened
+from gemkiln.media.office_files import expanded_bytes, is_office, office_text
+from gemkiln.media.sources import (
+    FileSource,
+    UnusableError,
+    explained,
+    head_of,
+    is_media,
+    opened,
+    size_of,
+)
+from gemkiln.media.work import UNLIMITED, Work
 
 MOST_TEXT_BYTES = 4_000_000
+# The memory that reading takes, for each byte of plain text and of the densest XML.
+PLAIN_COST, MARKUP_COST = 16, 60
 # With the DOS or Thai code pages among the candidates, a bank statement's £ is taken for a letter.
 # Without ISO 8859-9, Turkish names are taken for Western ones.
 DETECTED = (
@@ -30,16 +41,17 @@ class Text:
 
 
 def read_text(
-    source: FileSource | BinaryIO,
+    source: FileSource,
     label: str,
     encoding: str | None = None,
     most_bytes: int | None = None,
+    work: Work = UNLIMITED,
 ) -> Text:
     """With \\n for every kind of line end. An error calls the file by `label`."""
     with explained(label), opened(source) as file:
         head = head_of(file)
         if is_office(head):
-            return Text(office_text(file, MOST_TEXT_BYTES))
+            return Text(office_text(file, MOST_TEXT_BYTES, work))
         if is_media(head):
             raise UnusableError("it is a picture, a PDF, audio or video. Give text here")
         content = file.read(-1 if most_bytes is None else most_bytes + 1)
@@ -57,6 +69,14 @@ def read_text(
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     codec = "utf-8" if codec in ("ascii", "utf-8-sig") and not encoding else codec
     return Text(text, codec, guessed=not (encoding or codec.startswith("utf")))
+
+
+def text_cost(file: BinaryIO) -> tuple[int | None, int]:
+    """An attached file's characters at most, if its size tells, and the memory to read it."""
+    if is_office(head_of(file)):
+        return None, MARKUP_COST * expanded_bytes(file)
+    size = min(size_of(file), MOST_TEXT_BYTES)
+    return size, PLAIN_COST * size
 
 
 def named_codec(encoding: str) -> tuple[str, str]:

@@ -69,6 +69,8 @@ def as_refusal(error: BaseException) -> Refusal:
             return refusal
         case ContextError():
             return Refusal(400, str(error), error.code, error.param or "messages")
+        case RequestError(code="request_too_large"):
+            return Refusal(413, str(error), error.code, error.param)
         case RequestError():
             return Refusal(400, str(error), error.code, error.param)
         case BusyError():

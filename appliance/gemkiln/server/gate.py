@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gemkiln.api.holder import ModelHolder
 from gemkiln.server import limits
 from gemkiln.server.access import Access
+from gemkiln.server.body_memory import COPIES, BodyMemory
 from gemkiln.server.errors import Refusal, stopping
 from gemkiln.server.metrics import Metrics
 from gemkiln.server.protocols.served import PATHS, error_response
@@ -16,7 +18,7 @@ OWN_ROUTES = ("/v1", "/metrics", "/openapi.json", "/health", "/tokenizer_info")
 # Where a client with a wrong base URL, or one made for Ollama, calls. It gets the API's 404.
 STRAY_ROUTES = (*(path.removeprefix("/v1") for path in COUNTED_ROUTES), "/embeddings")
 UPLOAD_ROUTES = ("/page/files", "/gradio_api/upload")
-OWN_CLIENT = "gemkiln.own_client"
+OWN_CLIENT, BODY_MEMORY = "gemkiln.own_client", "gemkiln.body_memory"
 
 
 @dataclass
@@ -36,8 +38,15 @@ def is_own_client(scope: Scope) -> bool:
     return bool(scope.get(OWN_CLIENT))
 
 
+def body_memory_of(scope: Scope) -> BodyMemory | None:
+    return scope.get(BODY_MEMORY)
+
+
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, traffic: Traffic, metrics: Metrics) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, traffic: Traffic, metrics: Metrics, holder: ModelHolder
+    ) -> None:
+        self._holder = holder
         self._app = app
         self._access = access
         self._traffic = traffic
@@ -67,6 +76,8 @@ class Gate:
             return await self._app(scope, bounded, counting)
         finally:
             self._traffic.open -= is_api(path)
+            if memory := body_memory_of(scope):
+                memory.release()
 
     def _admit(self, scope: Scope, receive: Receive) -> Receive:
         headers, path = Headers(scope=scope), scope["path"]
@@ -80,23 +91,32 @@ class Gate:
         if self._access.is_own(authorization):
             scope[OWN_CLIENT] = True
             return receive
+        bodies, declared = self._holder.stage.bodies, int(headers.get("content-length", 0))
         limit = limits.MOST_UPLOAD_BYTES if path in UPLOAD_ROUTES else limits.MOST_BODY_BYTES
-        return _bounded(receive, int(headers.get("content-length", 0)), limit)
+        limit = min(limit, bodies.largest // COPIES)
+        # The page's routes parse on the event loop, so their values are counted as they come.
+        is_for_page = not (is_api(path) or path in UPLOAD_ROUTES)
+        bounded = _bounded(receive, declared, limit, count_values=is_for_page)
+        expected = limit if "transfer-encoding" in headers else declared
+        scope[BODY_MEMORY] = memory = BodyMemory(bounded, bodies, expected)
+        return memory.receive
 
 
-def _bounded(receive: Receive, declared: int, limit: int) -> Receive:
+def _bounded(receive: Receive, declared: int, limit: int, *, count_values: bool) -> Receive:
     """A body in chunks declares no size, so it is also counted as it comes."""
-    received = 0
+    received = values = 0
 
     def check(size: int) -> None:
         if size > limit:
             raise limits.too_large("The body", limit, "bytes")
 
     async def counted() -> Message:
-        nonlocal received
+        nonlocal received, values
         message = await receive()
         received += len(message.get("body", b""))
         check(received)
+        if count_values:
+            limits.check_values(values := values + limits.count_values(message.get("body", b"")))
         return message
 
     check(declared)

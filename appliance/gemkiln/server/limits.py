@@ -1,18 +1,21 @@
 """What one request may hold. Each limit is checked before the work that it bounds."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
-from gemkiln.chat.request.messages import file_data
-from gemkiln.media.image_files import count_pixels
+from gemkiln.media.data_urls import file_data
+from gemkiln.media.image_files import open_pages
 from gemkiln.media.office_files import is_office
-from gemkiln.media.sources import HEAD_BYTES, is_media
+from gemkiln.media.sources import HEAD_BYTES, is_media, is_pdf
+from gemkiln.media.work import Work
 from gemkiln.server.errors import Refusal
 
 MOST_BODY_BYTES = 32 << 20
 MOST_UPLOAD_BYTES = 1 << 30
 MOST_VALUES = 1_000_000
+MOST_OBJECTS = 60_000
 MOST_NESTING = 64
 MOST_CHARACTERS = 4_000_000
 MOST_PICTURES = 64
@@ -27,37 +30,83 @@ def too_large(what: str, limit: int, unit: str) -> Refusal:
     return Refusal(413, message, "request_too_large")
 
 
-def parse_body(content: bytes) -> Any:
-    if sum(map(content.count, (b",", b"[", b"{"))) > MOST_VALUES:
+def count_values(content: bytes | bytearray) -> int:
+    """No fewer than the JSON holds, since those in strings count too."""
+    return sum(map(content.count, (b",", b"[", b"{")))
+
+
+def check_values(count: int) -> None:
+    if count > MOST_VALUES:
         raise too_large("The body", MOST_VALUES, "commas and opening brackets")
+
+
+def parse_body(content: bytes | bytearray) -> tuple[Any, int]:
+    """The JSON value, and how many values it holds."""
+    objects = 0
+
+    # The parser holds the GIL except while it calls Python, as it does for these.
+    def counted(fields: dict[str, Any]) -> dict[str, Any]:
+        nonlocal objects
+        if (objects := objects + 1) > MOST_OBJECTS:
+            raise too_large("The body", MOST_OBJECTS, "JSON objects")
+        return fields
+
     try:
-        body = json.loads(content, parse_constant=_refuse_constant)
+        body = json.loads(
+            content,
+            object_hook=counted,
+            parse_int=lambda digits: int(digits),
+            parse_float=lambda digits: float(digits),
+            parse_constant=_refuse_constant,
+        )
     except ValueError as error:
         raise Refusal(400, f"The body is not valid JSON: {error}. Mend it.") from None
     except RecursionError:
         raise _too_deep() from None
-    level = [body]
-    for _ in range(MOST_NESTING):
-        containers = (
-            c.values() if isinstance(c, dict) else c for c in level if isinstance(c, dict | list)
-        )
-        level = [member for container in containers for member in container]
-    if level:
-        raise _too_deep()
-    return body
+    values = 0
+    for depth, level in enumerate(_levels(body)):
+        if depth == MOST_NESTING:
+            raise _too_deep()
+        values += len(level)
+    return body, values
 
 
-def check_contents(body: Any, pictures: Sequence[str]) -> None:
-    """`pictures` are the encoded files in `body`. Tokenising and decoding are what take time."""
+def check_contents(content: Any, pictures: Sequence[str], work: Work) -> None:
+    """`pictures` are the encoded files in `content`. They bound the time that a request takes."""
     if len(pictures) > MOST_PICTURES:
         raise too_large("The request", MOST_PICTURES, "pictures")
-    files = [file_data(url, f"Picture {number}") for number, url in enumerate(pictures, 1)]
-    texts = sum(len(f) for f in files if not (is_media(f[:HEAD_BYTES]) or is_office(f)))
-    characters = len(json.dumps(body, ensure_ascii=False)) - sum(map(len, pictures)) + texts
+    characters = sum(_length(value) for level in _levels(content) for value in level)
+    characters, pixels = characters - sum(map(len, pictures)), 0
+    for number, encoded in enumerate(pictures, 1):
+        work.pause()
+        file = file_data(encoded, f"Picture {number}")
+        if not (is_media(head := file[:HEAD_BYTES]) or is_office(head)):
+            characters += len(file)
+        elif not is_pdf(head):  # its pages are bounded by the context, before any is drawn
+            with suppress(Exception), open_pages(file, work) as pages:  # reading it will say why
+                pixels += sum(page.size[0] * page.size[1] for page in pages)
     if characters > MOST_CHARACTERS:
         raise too_large("The request", MOST_CHARACTERS, "characters beside its pictures")
-    if sum(map(count_pixels, files)) > MOST_PIXELS:
+    if pixels > MOST_PIXELS:
         raise too_large("The request", MOST_PIXELS, "pixels in its pictures")
+
+
+def _levels(value: Any) -> Iterator[list[Any]]:
+    """The value, then its members, then theirs."""
+    level = [value]
+    while level:
+        yield level
+        containers = (c for c in level if isinstance(c, dict | list | tuple))
+        level = [m for c in containers for m in (c.values() if isinstance(c, dict) else c)]
+
+
+def _length(value: Any) -> int:
+    """The characters that it has beside those of its members."""
+    if isinstance(value, dict):
+        return sum(len(str(key)) for key in value)
+    if isinstance(value, int):
+        return 1 + value.bit_length() // 4
+    return len(value) if isinstance(value, str) else 1
 
 
 def _too_deep() -> Refusal:

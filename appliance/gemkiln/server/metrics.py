@@ -1,6 +1,9 @@
 """Counts and times for Prometheus. No label holds anything that a client wrote."""
 
+from collections.abc import Iterator
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
 
 from gemkiln.api.holder import ModelHolder
 from gemkiln.events import Stats
@@ -25,6 +28,8 @@ TIMES = {
 class Metrics:
     def __init__(self, holder: ModelHolder) -> None:
         self.registry = registry = CollectorRegistry()
+        self._holder = holder
+        registry.register(self)
         ProcessCollector(registry=registry)
         self._requests = Counter(
             "gemkiln_requests", "Answered API requests.", ["route", "status"], registry=registry
@@ -40,8 +45,18 @@ class Metrics:
             ("requests_running", "Requests that have a slot.", lambda: holder.load.running),
             ("requests_waiting", "Requests that wait for one.", lambda: holder.load.waiting),
             ("slots", "Requests that can run at once.", lambda: holder.slots),
+            ("cache_in_use", "The KV cache's share in requests.", lambda: holder.load.cache_in_use),
+            ("cache_filled", "That, with remembered prefixes.", lambda: holder.load.cache_filled),
+            ("requests_preparing", "Requests not yet in the queue.", lambda: holder.load.preparing),
+            ("preparation_bytes", "Memory reserved for preparing.", lambda: holder.stage.used),
+            ("preparation_limit_bytes", "The plan's for that.", lambda: holder.stage.planned),
         ):
             Gauge(f"gemkiln_{name}", text, registry=registry).set_function(read)
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        """The scheduler keeps this count, which starts again with each model."""
+        text = "Times that a request had to give up its pages."
+        yield CounterMetricFamily("gemkiln_set_backs", text, self._holder.load.set_backs)
 
     def count_request(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()

@@ -72,7 +72,7 @@ class Api:
 
     def _endpoint(self, route: Route) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
-            order = await read_order(request, route)
+            order = await read_order(request, route, self._holder.stage)
             policy = AS_IF_LOCAL if is_own_client(request.scope) else self._policy
             exchange = Exchange(order, self._holder.appliance, policy, self._metrics)
             return await exchange.respond(request)

@@ -42,7 +42,7 @@ def build_site(
         """Apart, so that a mistyped route of the API gets its error and not the page."""
         await (page if page and not is_api(scope.get("path", "")) else api)(scope, receive, send)
 
-    app: ASGIApp = Gate(either, access, traffic, metrics)
+    app: ASGIApp = Gate(either, access, traffic, metrics, holder)
     if access.origins:
         app = CORSMiddleware(
             app,

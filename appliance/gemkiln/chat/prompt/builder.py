@@ -1,13 +1,14 @@
 """Joins a rendered conversation and its pictures into the prompt that the backbone reads."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.chat.prompt.continuation import begun_tokens, split_begun_reply
+from gemkiln.chat.prompt.encoder import COUNTED_BEYOND, Encoder, beyond, text_memory
+from gemkiln.chat.prompt.files import PromptFiles
 from gemkiln.chat.prompt.overflow import fit_prompt, require_room
 from gemkiln.chat.prompt.prompt import Prompt
 from gemkiln.chat.prompt.template import ChatTemplate
@@ -15,9 +16,15 @@ from gemkiln.chat.request.messages import Turn
 from gemkiln.chat.request.schemas import with_instruction
 from gemkiln.errors import RequestError
 from gemkiln.families import CHAT_FORMATS
-from gemkiln.media.attachments import Attachment, GivenFile, View, quoted, views_of
+from gemkiln.media.attachments import Attachment, GivenFile, quoted
+from gemkiln.media.file_contents import Sizing, contents_of
 from gemkiln.media.image_grid import ImageSpan, Picture
+from gemkiln.media.text_files import MOST_TEXT_BYTES
+from gemkiln.media.work import Work
 from gemkiln.options import Options
+
+# Quotes and markers, for each key, value and message.
+CHARACTERS_AROUND = 12
 
 
 class PromptBuilder:
@@ -28,73 +35,73 @@ class PromptBuilder:
         source = (bundle.folder / TEMPLATE_FILE).read_text(encoding="utf-8")
         self._template = ChatTemplate(source, bundle.model.tokens.template_names, self.chat_format)
 
-    def build(self, turns: Sequence[Turn], options: Options, context: int) -> Prompt:
-        prompt = self.draft(turns, options, context)
+    def build(self, turns: Sequence[Turn], options: Options, context: int, work: Work) -> Prompt:
+        """Pictures are decoded last, and only those of a prompt that fits."""
+        prompt, files = self._measured(turns, options, context, work, is_to_run=True)
         require_room(prompt, turns, options, context)
-        return prompt
+        return replace(prompt, images=files.drawn(prompt.images))
 
-    def draft(self, turns: Sequence[Turn], options: Options, context: int) -> Prompt:
-        """The prompt, even if it is too long."""
+    def measure(
+        self, turns: Sequence[Turn], options: Options, context: int, work: Work
+    ) -> list[int]:
+        """The prompt's ids, even if they are too many. No picture is decoded."""
+        return self._measured(turns, options, context, work, is_to_run=False)[0].ids
+
+    def attach(self, file: GivenFile, options: Options, work: Work) -> Attachment:
+        contents = contents_of(file, 1, self._sizing(options), work)
+        memory = contents.memory + contents.undrawn_bytes
+        characters = MOST_TEXT_BYTES if contents.characters is None else contents.characters
+        work.reserve(memory + text_memory(characters, 0), contents.label)
+        if contents.views:
+            views = tuple(contents.drawn(range(len(contents.views)), work))
+            tokens = sum(view.tokens for view in views)
+            return Attachment(name=file.name, text=None, views=views, tokens=tokens)
+        text, tokens = contents.file.text(1, work), 0
+        for piece in self.vocabulary.encode_pieces(quoted(file.name, text.content)):
+            work.pause()
+            tokens += len(piece)
+        return Attachment(
+            name=file.name,
+            text=text.content,
+            views=(),
+            tokens=tokens,
+            encoding=text.encoding,
+            encoding_guessed=text.guessed,
+        )
+
+    def _sizing(self, options: Options) -> Sizing | None:
+        vision = self._model.vision
+        return Sizing(vision, options.image_tokens, options.strip_tokens) if vision else None
+
+    def _measured(
+        self, turns: Sequence[Turn], options: Options, context: int, work: Work, *, is_to_run: bool
+    ) -> tuple[Prompt, PromptFiles]:
+        """Its pictures have their sizes, and no pixels yet."""
+        files = PromptFiles(turns, self._sizing(options), work)
         begun = None
         if options.continue_final_message:
             turns, begun = split_begun_reply(turns)
         if options.json_schema is not None:
             turns = with_instruction(turns, options.json_schema)
         tools = [*map(self.chat_format.declaration, options.tools)]
-        turns, pictures = self._with_files_read(turns, options, context)
+        must_fit = is_to_run and not options.truncate
+        if must_fit and files.tokens > context + COUNTED_BEYOND:
+            raise beyond(files.tokens, context)
+        characters = _characters([[(t.content, t.details) for t in [*turns, begun] if t], tools])
+        limit, room = context if must_fit else None, context if is_to_run else 0
+        files.reserve(characters, limit, 0 if must_fit and files.tokens >= context else room)
+        turns, encoder = files.with_files_read(turns), Encoder(self.vocabulary, work, limit)
 
         def of(kept: Sequence[Turn]) -> Prompt:
-            rendered = self._template.encode(kept, thinking=options.thinking, tools=tools)
+            rendered = self._template.encode(
+                kept, thinking=options.thinking, tools=tools, encoder=encoder
+            )
             if begun:
-                rendered += begun_tokens(begun, rendered, self.chat_format)
-            shown = [pictures[id(file)] for file in _files(kept)]
-            return replace(
-                self._with_pictures(rendered, shown), dropped_messages=len(turns) - len(kept)
-            )
+                rendered += begun_tokens(begun, rendered, self.chat_format, encoder)
+            prompt = self._with_pictures(rendered, files.pictures_in(kept))
+            return replace(prompt, dropped_messages=len(turns) - len(kept))
 
-        return fit_prompt(turns, of, options, context)
-
-    def attach(self, file: GivenFile, options: Options) -> Attachment:
-        if (text := file.text(1)) is not None:
-            tokens = len(self.vocabulary.encode_text(quoted(file.name, text.content)))
-            return Attachment(
-                name=file.name,
-                text=text.content,
-                views=(),
-                tokens=tokens,
-                encoding=text.encoding,
-                encoding_guessed=text.guessed,
-            )
-        views = tuple(self._views(file, 1, options, math.inf))
-        tokens = sum(view.tokens for view in views)
-        return Attachment(name=file.name, text=None, views=views, tokens=tokens)
-
-    def _views(self, file: GivenFile, number: int, options: Options, room: float) -> Iterator[View]:
-        if self._model.vision is None:
-            raise RequestError(
-                f"This model has no vision tower, so it cannot see {file.label(number)}. "
-                "Send text alone, or use a model that reads pictures.",
-                code="no_vision",
-            )
-        budgets = options.image_tokens, options.strip_tokens
-        return views_of(file, number, *budgets, self._model.vision, room)
-
-    def _with_files_read(
-        self, turns: Sequence[Turn], options: Options, room: int
-    ) -> tuple[list[Turn], dict[int, Picture]]:
-        """Each file becomes its text, or a part for each picture.
-
-        Newest first, so that those for which no prompt can have room are not held in memory.
-        """
-        read: dict[int, list[str | GivenFile]] = {}
-        pictures: dict[int, Picture] = {}
-        for number, file in reversed([*enumerate(_files(turns), 1)]):
-            text = file.text(number)
-            parts = read[id(file)] = [] if text is None else [quoted(file.name, text.content)]
-            for view in () if parts else self._views(file, number, options, room):
-                parts.append(part := replace(file))
-                pictures[id(part)], room = view._picture, room - view.tokens
-        return [_with_parts(turn, read) for turn in turns], pictures
+        return fit_prompt(turns, of, options, context), files
 
     def _with_pictures(self, rendered: list[int], pictures: Sequence[Picture]) -> Prompt:
         tokens = self._model.tokens
@@ -105,38 +112,22 @@ class PromptBuilder:
                 f"The model's chat template made room for {rendered.count(tokens.image)} pictures "
                 f"where {len(pictures)} were sent. Export it again with a template for pictures."
             )
-        ids: list[int] = []
         spans: list[ImageSpan] = []
-        for token in rendered:
-            if token != tokens.image:
-                ids.append(token)
-                continue
-            spans.append(span := ImageSpan(len(ids) + 1, pictures[len(spans)]))
-            ids += [
-                tokens.image_start,
-                *[tokens.image] * span.picture.grid.tokens,
-                tokens.image_end,
-            ]
+        ids, start = [] if pictures else rendered, 0
+        for picture in pictures:
+            ids += rendered[start : (at := rendered.index(tokens.image, start))]
+            spans.append(ImageSpan(len(ids) + 1, picture))
+            ids += [tokens.image_start, *[tokens.image] * picture.grid.tokens, tokens.image_end]
+            start = at + 1
+        if pictures:
+            ids += rendered[start:]
         return Prompt(ids, tuple(spans), self.chat_format.system_end(ids))
 
 
-def _files(turns: Sequence[Turn]) -> list[GivenFile]:
-    return [part for turn in turns for part in turn.parts if isinstance(part, GivenFile)]
-
-
-def _with_parts(turn: Turn, read: Mapping[int, list[str | GivenFile]]) -> Turn:
-    """A template trims each part of text, so a file's is joined to its neighbours here."""
-    if isinstance(turn.content, str):
-        return turn
-    parts: list[str | GivenFile] = []
-    after_file = False
-    for given in turn.content:
-        is_file = isinstance(given, GivenFile)
-        for part in read[id(given)] if is_file else [given]:
-            before = parts[-1] if parts and (is_file or after_file) else None
-            if isinstance(before, str) and isinstance(part, str):
-                parts[-1] = f"{before}\n\n{part}"
-            else:
-                parts.append(part)
-        after_file = is_file
-    return replace(turn, content=parts)
+def _characters(value: object) -> int:
+    """About how many the template will write for it."""
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return sum(CHARACTERS_AROUND + _characters(item) for item in value)
+    return len(value) if isinstance(value, str) else 0

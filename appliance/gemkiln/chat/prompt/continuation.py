@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gemkiln.chat.prompt.encoder import Encoder
 from gemkiln.chat.request.messages import Turn
 from gemkiln.errors import RequestError
 from gemkiln.families.chat_format import ChatFormat
@@ -17,15 +18,17 @@ def split_begun_reply(turns: Sequence[Turn]) -> tuple[Sequence[Turn], Turn]:
     return before, last
 
 
-def begun_tokens(reply: Turn, prompt: Sequence[int], chat_format: ChatFormat) -> list[int]:
+def begun_tokens(
+    reply: Turn, prompt: Sequence[int], chat_format: ChatFormat, encoder: Encoder
+) -> list[int]:
     """As the model wrote them: a thought, which may be empty, and then any text.
 
     The template would trim the text, drop the thought and end the turn.
     """
     text, thought = "".join(map(str, reply.parts)), reply.details.get("reasoning_content", "")
-    encode, opening = chat_format.vocabulary.encode_text, chat_format.thought_opening()
+    encode, opening = encoder.plain, chat_format.thought_opening()
     closing = chat_format.token(chat_format.markers.thought_close)
     if not opening or closing is None or prompt[-1] == closing or not (text or thought):
-        return encode(text)
+        return list(encode(text))
     tokens = [*([] if chat_format.ends_in_thought(prompt) else opening), *encode(thought)]
     return [*tokens, closing, *encode(text)] if text else tokens

@@ -12,6 +12,8 @@ from gemkiln.schemas.values import valid_text
 # In a canvas's given tokens, a position that is to be denoised.
 GAP = -1
 MARKED_GAP = re.compile(r"\[(_+)\]")
+# More than the tokens of any canvas spell, so a longer text is refused before it is tokenised.
+MOST_CANVAS_CHARACTERS = 64 * LONGEST_CANVAS
 
 # Text, and gaps as their lengths in tokens.
 Parts = Sequence[str | int]
@@ -54,14 +56,21 @@ def closed(tokens: list[int], chat_format: ChatFormat, what: str) -> list[int]:
     end = chat_format.token(chat_format.markers.turn_close)
     whole = tokens if end is None else [*tokens, end]
     if len(whole) > LONGEST_CANVAS:
-        raise RequestError(
-            f"{what} would take {len(whole):,} tokens or more, and one canvas holds "
-            f"{LONGEST_CANVAS:,}. Send it in parts."
-        )
+        raise too_long(what, len(whole))
     return whole
 
 
+def too_long(what: str, tokens: int) -> RequestError:
+    return RequestError(
+        f"{what} would take {tokens:,} tokens or more, and one canvas holds "
+        f"{LONGEST_CANVAS:,}. Send it in parts."
+    )
+
+
 def separated(text: object) -> tuple[list[str], list[int]]:
+    parts = text if isinstance(text, list | tuple) else [text]
+    if sum(1 + len(p) if isinstance(p, str) else 64 for p in parts) > MOST_CANVAS_CHARACTERS:
+        raise too_long("The text with its gaps", LONGEST_CANVAS + 1)
     if isinstance(text, str):
         text = [len(part) if n % 2 else part for n, part in enumerate(MARKED_GAP.split(text))]
     texts, lengths = [""], []

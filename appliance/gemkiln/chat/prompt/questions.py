@@ -4,9 +4,10 @@ import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gemkiln.chat.prompt.gaps import GAP, closed
+from gemkiln.chat.prompt.gaps import GAP, closed, too_long
 from gemkiln.errors import RequestError
 from gemkiln.families.chat_format import ChatFormat
+from gemkiln.options import LONGEST_CANVAS
 from gemkiln.schemas.values import valid_text
 
 # Labels may be any text, and a letter is one token in one place whatever they are.
@@ -24,6 +25,8 @@ class AnswerSheet:
 def read_questions(given: object) -> dict[str, list[str]]:
     if not isinstance(given, Mapping) or not given:
         raise RequestError("Give the questions as a dict, such as {'Is it spam?': ['yes', 'no']}.")
+    if len(given) > LONGEST_CANVAS:
+        raise too_long("The answers", len(given))
     for question, labels in given.items():
         where = f"The question {question!r:.60}"
         listed = isinstance(labels, list | tuple) and 2 <= len(labels) <= len(LETTERS)

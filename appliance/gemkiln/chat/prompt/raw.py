@@ -1,13 +1,14 @@
 """A prompt that the model reads as it is, with no chat template."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 
 from gemkiln.bundle.model import Model
 from gemkiln.bundle.vocabulary import Vocabulary
+from gemkiln.chat.prompt.encoder import Encoder, text_memory
 from gemkiln.errors import RequestError
+from gemkiln.media.work import Work
 from gemkiln.schemas.values import valid_text
 
 
@@ -26,10 +27,14 @@ class RawPrompt:
     scored: bool = False
 
 
-def raw_ids(prompt: RawPrompt, vocabulary: Vocabulary, model: Model) -> list[int]:
+def raw_ids(
+    prompt: RawPrompt, vocabulary: Vocabulary, model: Model, work: Work, context: int | None
+) -> list[int]:
+    """With a `context`, a text that is far too long for it is refused."""
     content, size = prompt.content, model.text.vocabulary
     if isinstance(content, str):
-        ids = _with_markers(valid_text(content, "The prompt"), vocabulary)
+        work.reserve(text_memory(len(content), context), "the prompt")
+        ids = Encoder(vocabulary, work, context).with_markers(valid_text(content, "The prompt"))
         start = vocabulary.markers.get(model.tokens.template_names.get("bos_token", ""))
         return (
             [start, *ids] if prompt.add_start and start is not None and ids[:1] != [start] else ids
@@ -42,11 +47,3 @@ def raw_ids(prompt: RawPrompt, vocabulary: Vocabulary, model: Model) -> list[int
         f"A raw prompt is a text, or a list of token ids from 0 to {size - 1:,}. Give one.",
         param="prompt",
     )
-
-
-def _with_markers(text: str, vocabulary: Vocabulary) -> list[int]:
-    longest_first = sorted(vocabulary.markers, key=len, reverse=True)
-    ids: list[int] = []
-    for index, piece in enumerate(re.split(f"({'|'.join(map(re.escape, longest_first))})", text)):
-        ids += [vocabulary.markers[piece]] if index % 2 else vocabulary.encode_text(piece)
-    return ids

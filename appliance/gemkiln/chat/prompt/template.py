@@ -2,18 +2,22 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from gemkiln.chat.prompt.encoder import Encoder
 from gemkiln.chat.request.history import Turn, without_empty_ending
 from gemkiln.errors import RequestError
 from gemkiln.families.chat_format import ChatFormat
+from gemkiln.media.work import Work
 from gemkiln.schemas.values import Json
 
 PRIVATE_USE = range(0xF0000, 0x110000)
+PRIVATE_CHARACTER = re.compile("[\U000f0000-\U0010ffff]")
 
 
 def compile_template(source: str) -> Template:
@@ -41,12 +45,15 @@ class ChatTemplate:
         self._format = chat_format
         self._names = names
         self._vocabulary = vocabulary = chat_format.vocabulary
-        longest_first = sorted(vocabulary.markers, key=len, reverse=True)
-        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._openers = sorted({marker[0] for marker in vocabulary.markers})
 
     def encode(
-        self, turns: Sequence[Turn], *, thinking: bool, tools: Sequence[Json] = ()
+        self,
+        turns: Sequence[Turn],
+        *,
+        thinking: bool,
+        tools: Sequence[Json] = (),
+        encoder: Encoder | None = None,
     ) -> list[int]:
         """Token ids, with one image marker for each picture.
 
@@ -55,35 +62,34 @@ class ChatTemplate:
         """
         turns = without_empty_ending(turns)
         given = {"messages": [_message(turn) for turn in turns], "tools": list(tools) or None}
-        used = set(json.dumps(given, ensure_ascii=False))
-        unused = (code for code in PRIVATE_USE if chr(code) not in used)
-        hide = dict(zip(map(ord, self._openers), unused, strict=False))
+        used = {found[0] for text in _texts(given) for found in PRIVATE_CHARACTER.finditer(text)}
+        unused = (chr(code) for code in PRIVATE_USE if chr(code) not in used)
+        hide = dict(zip(self._openers, unused, strict=False))
         if len(hide) < len(self._openers):
             raise RequestError("The prompt holds every private-use character. Remove some.")
         restore = {stand_in: opener for opener, stand_in in hide.items()}
-        ids: list[int] = []
+        encoder = encoder or Encoder(self._vocabulary)
         given = _translated(given, hide)
         rendered = self._format.render(
             given["messages"],
-            lambda messages: self._render(given | {"messages": messages}, thinking),
+            lambda messages: self._render(given | {"messages": messages}, thinking, encoder.work),
         )
-        for index, piece in enumerate(self._marker.split(rendered)):
-            if index % 2:
-                ids.append(self._vocabulary.markers[piece])
-            elif piece:
-                ids += self._vocabulary.encode_text(piece.translate(restore))
-        return ids
+        return encoder.with_markers(rendered, partial(_translated, table=restore))
 
-    def _render(self, given: Json, thinking: bool) -> str:
+    def _render(self, given: Json, thinking: bool, work: Work) -> str:
+        parts = []
         try:
-            return self._template.render(
+            for part in self._template.generate(
                 self._names, **given, add_generation_prompt=True, enable_thinking=thinking
-            )
+            ):
+                work.pause()
+                parts.append(part)
         except (TemplateError, TypeError, AttributeError) as error:
             raise RequestError(
                 f"The model's chat template refused these messages: {error}. "
                 "Check their roles and order, and any tool's parameters."
             ) from error
+        return "".join(parts)
 
 
 def _message(turn: Turn) -> Json:
@@ -95,9 +101,20 @@ def _message(turn: Turn) -> Json:
     return {"role": turn.role, "content": content, **turn.details}
 
 
-def _translated(value: Any, table: Mapping[int, int]) -> Any:
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _translated(value: Any, table: Mapping[str, str]) -> Any:
     if isinstance(value, dict):
-        return {key.translate(table): _translated(item, table) for key, item in value.items()}
+        return {_translated(key, table): _translated(item, table) for key, item in value.items()}
     if isinstance(value, list):
         return [_translated(item, table) for item in value]
-    return value.translate(table) if isinstance(value, str) else value
+    if isinstance(value, str):
+        for old, new in table.items():  # str.translate would hold the GIL 20 times as long
+            value = value.replace(old, new)
+    return value

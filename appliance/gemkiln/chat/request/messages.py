@@ -1,12 +1,10 @@
 """Checks OpenAI-style messages and separates their pictures from their text."""
 
-import base64
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote
 
 from PIL import Image
 
@@ -15,6 +13,7 @@ from gemkiln.chat.request.history import mended_history
 from gemkiln.chat.request.tools import read_calls
 from gemkiln.errors import RequestError
 from gemkiln.media.attachments import Attachment, GivenFile
+from gemkiln.media.data_urls import charset_of, data_url, file_data
 from gemkiln.media.image_files import ImageSource
 from gemkiln.schemas.values import Json, as_json, valid_text
 
@@ -146,7 +145,9 @@ def _read_part(part: object, where: str) -> str | GivenFile:
             return given_file(source, where)
         case {"type": "file", "file": {"file_data": str(data)} as file}:
             name = valid_text(str(file.get("filename") or ""), where)
-            return GivenFile(file_data(data, where), may_be_text=True, given_name=name)
+            return GivenFile(
+                file_data(data, where), may_be_text=True, given_name=name, encoding=charset_of(data)
+            )
         case {"type": "file", "file": source} if not isinstance(source, Mapping):
             return replace(given_file(source, where), may_be_text=True)
         case {"type": "image_url", "image_url": {"url": str(url), "detail": str(detail)}}:
@@ -167,24 +168,3 @@ def given_file(source: Any, where: str) -> GivenFile:
             "Give a path, bytes or a PIL image."
         )
     return GivenFile(source)
-
-
-def data_url(url: str, where: str) -> bytes:
-    header, _, data = url.partition(",")
-    header = header.strip().lower()
-    if not (header.startswith("data:") and header.endswith(";base64")):
-        raise RequestError(
-            f"{where} names a picture by address, and gemkiln fetches nothing. "
-            "Send it as a data URL: data:image/png;base64,..."
-        )
-    # Clients wrap lines, escape the URL, use the URL-safe alphabet and leave out the padding.
-    digits = "".join(unquote(data).split()).rstrip("=")
-    try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
-    except ValueError:
-        raise RequestError(f"{where} has a data URL with broken base64. Encode it again.") from None
-
-
-def file_data(data: str, where: str) -> bytes:
-    """OpenAI's clients send plain base64 as well as data URLs."""
-    return data_url(data if ":" in data[:64] else f"data:;base64,{data}", where)

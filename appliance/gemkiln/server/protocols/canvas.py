@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import Field
 
 from gemkiln.api.appliance import Appliance
-from gemkiln.chat.request.messages import data_url
 from gemkiln.events import Stats
+from gemkiln.media.data_urls import data_url
 from gemkiln.options import FILL_OPTIONS, READ_OPTIONS
 from gemkiln.server.protocols.chat_completions.request import Messages, plain_messages
 from gemkiln.server.protocols.protocol import AnyBody, Json, QueryOrder, Route, with_options

@@ -1,6 +1,5 @@
 """Text as token ids and back, in the form that vLLM gave these routes and lm-eval reads."""
 
-from functools import partial
 from typing import Annotated, Any
 
 import anyio
@@ -19,7 +18,7 @@ TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
 async def prompt_tokens(appliance: Appliance, prompt: Any, options: Json) -> list[int]:
-    return await anyio.to_thread.run_sync(partial(appliance.tokenize, prompt, **options))
+    return await appliance.atokenize(prompt, **options)
 
 
 class TokenizeBody(ReplyBody):
