@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from collections import Counter
 
 import numpy as np
@@ -9,14 +10,16 @@ import pytest
 import torch
 from transformers.generation import logits_process as theirs
 
-from gemkiln import Appliance, RequestError
+from gemkiln import Appliance, RawPrompt, RequestError
 from gemkiln.decoding.penalties import Penalties
 from gemkiln.options import Options
 from gemkiln.runner.segments import DrawSettings
 from gemkiln_export.export import export
 from gemkiln_export.generated.tokenizer import MARKER_IDS
+from tests.support import emulated_gpu
 from tests.support.scripted import saying, tokens
 from tests.support.small_models import oracle
+from tests.support.tools import ROOT
 
 AR = {"mode": "autoregressive", "max_tokens": 24, "seed": 3}
 ALL = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3, "min_p": 0.02}
@@ -95,6 +98,17 @@ def test_an_accepted_draft_is_counted_for_the_next():
 def test_a_bias_bans_a_token(app):
     commonest = Counter(app.chat("Hello", **AR).token_ids).most_common(1)[0][0]
     assert commonest not in app.chat("Hello", logit_bias={commonest: -100}, **AR).token_ids
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_released_bundles_take_a_bias_and_score_a_prompt(tmp_path, monkeypatch, version):
+    with tarfile.open(ROOT / f"tests/bundle/format-{version}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    if version == 3:
+        emulated_gpu.install(monkeypatch)
+    with Appliance(next(tmp_path.glob("*/manifest.json")).parent, context=128) as app:
+        reply = app.chat(RawPrompt([30, 31, 32], scored=True), max_tokens=2, logit_bias={40: 100})
+    assert (reply.token_ids, len(reply.prompt_logprobs)) == ([40, 40], 2)
 
 
 def test_ignore_eos_goes_on_in_both_modes(app, bundles):

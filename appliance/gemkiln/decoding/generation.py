@@ -47,7 +47,8 @@ class Generation(Task):
             self._canvas = Canvas(0, len(self._ids), self._model, self._options)
         else:
             self._held = 1
-        if guide or self._held:  # a round may start from the last token, so no cache may end later
+        # A round may start from the prompt's last token, so no cached prefix may end later.
+        if self._held or (guide and not guide.is_free):
             self.keys = self.keys[:-1]
         self._blank_steps = 0
         self._first_text: float | None = None

@@ -24,7 +24,8 @@ def merged(part: Json | bool, beside: Json, word: str) -> Json:
     own = part if isinstance(part, dict) else {}
     for one, other in (("additionalProperties", "properties"), ("items", "prefixItems")):
         # Each holds for what the other leaves over in its own schema alone.
-        if (one in own and other in beside) or (one in beside and other in own):
+        sides = (own, beside), (beside, own)
+        if any(this.get(one, True) is not True and other in that for this, that in sides):
             raise UnsupportedError(f"it has {one} and {other} on two sides of {word}")
     both = own | beside
     for name in (name for name in beside if own.get(name, beside[name]) != beside[name]):

@@ -16,6 +16,7 @@ UNENFORCED = (
     *("dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 )
+MAY_ADD_PROPERTIES = {"then", "else", "dependencies", "dependentRequired", "dependentSchemas"}
 
 
 def relaxed(schema: Json) -> Json:
@@ -27,6 +28,8 @@ def relaxed(schema: Json) -> Json:
     if isinstance(by_pattern := schema.get("patternProperties"), dict) and by_pattern:
         others = schema.get("additionalProperties", True)
         loose["additionalProperties"] = {"anyOf": [*by_pattern.values(), others]}
+    if schema.keys() & MAY_ADD_PROPERTIES:  # a call has no unlisted property unless it is told so
+        loose.setdefault("additionalProperties", True)
     if "pattern" in loose and not _is_regular(loose["pattern"]):
         del loose["pattern"]
     return with_each(loose, relaxed)

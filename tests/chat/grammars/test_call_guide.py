@@ -224,6 +224,14 @@ def test_a_token_that_shows_a_bare_call_and_breaks_it_is_drawn_again(bundles, mo
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "1.5", "1"),
         ({"type": "string", "pattern": "^(?!b)"}, "¦a¦", "¦b¦"),
         ({"patternProperties": {"^x": {}}, "additionalProperties": False}, "{x1:1}", "{y:1}"),
+        (
+            {
+                "properties": {"k": {}},
+                "allOf": [{"if": {"required": ["k"]}, "then": {"required": ["x"]}}],
+            },
+            "{k:1,x:1}",
+            "{k:1}",
+        ),
         ({"allOf": [{"type": "integer", "minimum": 1}, {"minimum": 3}]}, "3", "2"),
     ],
 )

@@ -165,7 +165,9 @@ def test_a_custom_tool_keeps_to_its_grammar_and_its_namespace(responses):
     second = responses.create(
         input=[result], previous_response_id=first.id, max_output_tokens=1, **asked
     )
-    assert second.usage.input_tokens > first.usage.total_tokens
+    history = [{"role": "user", "content": WEATHER}, call.model_dump(exclude_none=True), result]
+    spelled_out = responses.create(input=history, max_output_tokens=1, **asked)
+    assert second.usage.input_tokens == spelled_out.usage.input_tokens > first.usage.input_tokens
 
 
 def test_hosted_tools_are_named_unless_one_is_forced(http):

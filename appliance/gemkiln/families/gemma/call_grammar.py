@@ -48,7 +48,7 @@ Rule = str | None
 class ArgumentRules:
     def __init__(self, quote: str) -> None:
         self.lines = list(TERMINALS)
-        # Whether the last schema had a part that was let take any value.
+        # Whether the last schema had a part for which any value is allowed instead.
         self.gave_way = self._lenient = False
         self._quote = quote
         self._root: Json = {}
