@@ -1,4 +1,4 @@
-"""`read`, `fill` and `batch` give what the Python API gives."""
+"""`read` and `fill` give what the Python API gives."""
 
 import json
 from dataclasses import asdict
@@ -6,7 +6,6 @@ from dataclasses import asdict
 import pytest
 
 from gemkiln import Appliance
-from tests.support.small_models import picture
 from tests.support.tools import in_process
 
 pytestmark = pytest.mark.usefixtures("own_home")
@@ -53,37 +52,13 @@ def test_fill(appliance, bundles):
     assert "did not settle" in done.stderr
 
 
-def test_batch_answers_each_line_of_a_file_as_windows_saves_it(appliance, bundles, tmp_path):
-    prompts = ["One", '"Two"', "Three\u2028more"]
-    (tmp_path / "prompts.txt").write_bytes("\r\n\r\n".join(prompts).encode("utf-8-sig"))
-    done = in_process("batch", bundles(), "--input", tmp_path / "prompts.txt", *SHORT)
-    rows = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [(row["line"], row["text"], len(row["stats"]["canvases"])) for row in rows] == [
-        (1 + 2 * n, appliance.chat(prompt, **OPTIONS).text, 3) for n, prompt in enumerate(prompts)
-    ]
-    assert "Answering: 100%" in done.stderr
-
-
-def test_batch_goes_on_past_bad_lines_of_json(appliance, bundles, tmp_path):
-    picture(9, 9).save(tmp_path / "a.png")
-    request = {"prompt": "What?", "images": [str(tmp_path / "a.png")], "image_tokens": 70}
-    lines = ["{", json.dumps(request), "7", '{"prompt": "Hi", "self": 1}']
-    done = in_process("batch", bundles(), "--jsonl", *SHORT, stdin="\n".join(lines), expect=1)
-    broken, good, number, unknown = map(json.loads, done.stdout.splitlines())
-    assert good["text"] == appliance.chat(**request, **OPTIONS).text
-    assert "not valid JSON" in broken["error"]
-    assert "must be a string" in number["error"]
-    assert "no option 'self'" in unknown["error"]
-    assert "3 of 4 prompts failed" in done.stderr
-
-
 @pytest.mark.parametrize(
     "arguments, message",
     [
         ("read nowhere -q Spam?", "too few labels"),
         ("fill nowhere --text whole", "no gap"),
         ("batch nowhere", "no prompts"),
-        ("batch nowhere -i absent.txt", "Cannot read absent.txt"),
+        ("batch nowhere -i absent.txt", "Cannot read the file 'absent.txt'"),
         ("chat {bundle} -p Hi --cache-bits 4", "Give 8"),
         ("chat {bundle} -p Hi --memory-gb 0.001", "1.0 MB of memory is available"),
     ],

@@ -174,3 +174,34 @@ def test_chat_uses_a_server_that_has_its_model(bundles, own_home, tmp_path, monk
         process.wait()
     assert "Using the server" not in in_process(*asked).stderr
     assert not list(_folder().iterdir())
+
+
+def test_batch_read_and_fill_give_through_a_server_what_they_give_alone(
+    bundles, own_home, tmp_path, monkeypatch
+):
+    picture(40, 30).save(photo := tmp_path / "photo.jpg")
+    (notes := tmp_path / "notes.txt").write_text("Some notes")
+    nothing = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": nothing, "strict": True}}
+    lines = [
+        {"prompt": "What?", "images": [str(photo)], "image_tokens": 70, "logprobs": True},
+        {"messages": [{"role": "user", "content": [{"type": "file", "file": str(notes)}]}]},
+        {"prompt": "Call", "tools": [tool], "tool_choice": "required", "max_tokens": 99},
+        *[f"Prompt {number}" for number in range(12)],
+    ]
+    (job := tmp_path / "job.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    commands = [
+        ["batch", bundles(), "-i", job, "--max-tokens", 9, "--max-steps", 2],
+        ["read", bundles(), "-q", "Is it? | yes | no", "--image", photo, "--json"],
+        ["fill", bundles(), "--text", "One [___] two", "--image", photo, "--max-steps", 2],
+    ]
+
+    def printed():
+        batch, *others = (in_process(*command, "--seed", 1).stdout for command in commands)
+        return [json.loads(line) | {"stats": None} for line in batch.splitlines()], others
+
+    alone = printed()
+    assert alone[0][0]["logprobs"] and alone[0][2]["tool_calls"]
+    with server_process(bundles(), "--slots", 2, "--max-queue", 1, "--default", "top_k=1"):
+        monkeypatch.setattr(choice, "Appliance", None)
+        assert printed() == alone

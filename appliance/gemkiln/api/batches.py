@@ -3,21 +3,30 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Protocol
 
-from gemkiln.api.stream import Stream, result_of
 from gemkiln.errors import BusyError, GemkilnError
-from gemkiln.events import Reply
+from gemkiln.events import Event, Reply
 
 # More than one, so that slots stay busy while the oldest reply is awaited.
 OPEN_PER_SLOT = 3
 BUSY_WAIT_SECONDS = 0.05
 
 
+class Events(Protocol):
+    """A `Stream`, or the events of a request to a server."""
+
+    def __iter__(self) -> Iterator[Event]: ...
+
+    def close(self) -> None: ...
+
+
 def replies_in_order(
-    starts: Iterable[Callable[[], Stream]], slots: int
+    starts: Iterable[Callable[[], Events]], slots: int
 ) -> Generator[Reply | GemkilnError]:
-    opened: deque[Stream | GemkilnError] = deque()
+    opened: deque[Events | GemkilnError] = deque()
     try:
         for start in starts:
             while len(opened) >= OPEN_PER_SLOT * slots or (stream := _try(start)) is None:
@@ -30,20 +39,23 @@ def replies_in_order(
             yield _outcome(opened.popleft())
     finally:
         for unfinished in opened:
-            if isinstance(unfinished, Stream):
+            if not isinstance(unfinished, GemkilnError):
                 unfinished.close()
 
 
-def _try(start: Callable[[], Stream]) -> Stream | GemkilnError | None:
+def _try(start: Callable[[], Events]) -> Events | GemkilnError | None:
     try:
         return start()
     except GemkilnError as error:
         return None if isinstance(error, BusyError) else _bare(error)
 
 
-def _outcome(stream: Stream | GemkilnError) -> Reply | GemkilnError:
+def _outcome(stream: Events | GemkilnError) -> Reply | GemkilnError:
+    if isinstance(stream, GemkilnError):
+        return stream
     try:
-        return result_of(stream, Reply) if isinstance(stream, Stream) else stream
+        with closing(stream):
+            return next(event for event in stream if isinstance(event, Reply))
     except GemkilnError as error:
         return _bare(error)
 

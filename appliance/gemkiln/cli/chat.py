@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,11 +15,11 @@ from gemkiln.cli.choice import (
     CacheBitsOption,
     ContextOption,
     DeviceOption,
+    LocalOption,
     MemoryOption,
     ModelArgument,
     ThreadsOption,
-    open_model,
-    served_model,
+    served_or_opened,
 )
 from gemkiln.cli.console import say
 from gemkiln.cli.flags import with_option_flags
@@ -57,9 +57,7 @@ def chat(
     *,
     options: dict[str, Any],
     schema: Annotated[Path | None, typer.Option(help="A JSON Schema file for the answers.")] = None,
-    local: Annotated[
-        bool, typer.Option("--local", help="Load the model even if a server has it.")
-    ] = False,
+    local: LocalOption = False,
     context: ContextOption = None,
     cache_bits: CacheBitsOption = None,
     memory_gb: MemoryOption = None,
@@ -75,13 +73,7 @@ def chat(
     if prompt is not None and not (prompt.strip() or attached):
         raise RequestError("The message is empty. Give one with -p, or run this in a terminal.")
     settings = {"context": context, "cache_bits": cache_bits, "memory_gb": memory_gb}
-    here = local or device != "auto" or any(v is not None for v in (threads, *settings.values()))
-    served = None if here else served_model(model)
-    with (
-        nullcontext(served)
-        if served
-        else open_model(model, device, slots=1, threads=threads, **settings) as appliance
-    ):
+    with served_or_opened(model, device, local, threads=threads, **settings) as appliance:
         session = Session(appliance, system, options, attached, encoding)
         if prompt is None:
             session.converse()

@@ -1,5 +1,6 @@
 """The arguments that choose a model, and opening the one that they choose."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +22,9 @@ ModelArgument = Annotated[
         help="A bundle folder, a name in the model store, or starter. Default: the last one used.",
         show_default=False,
     ),
+]
+LocalOption = Annotated[
+    bool, typer.Option("--local", help="Load the model even if a server has it.")
 ]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 ContextOption = Annotated[
@@ -54,7 +58,20 @@ def open_model(model: str | None, device: str, **settings: Any) -> Appliance:
     return appliance
 
 
-def served_model(model: str | None) -> RemoteAppliance | None:
+def served_or_opened(
+    model: str | None, device: str, local: bool, **settings: Any
+) -> AbstractContextManager[Appliance | RemoteAppliance]:
+    """A server has chosen its own device and settings, so naming any loads the model here.
+
+    A command that has no `slots` to choose makes one request at a time.
+    """
+    here = local or device != "auto" or any(value is not None for value in settings.values())
+    if served := None if here else _served_model(model):
+        return nullcontext(served)
+    return open_model(model, device, **{"slots": 1} | settings)
+
+
+def _served_model(model: str | None) -> RemoteAppliance | None:
     """The model in a server of this user's, if one has it loaded."""
     chosen = default_model() if model is None else model
     served = RemoteAppliance.find(open_bundle(chosen, starter_target=usual_target()))

@@ -7,10 +7,18 @@ import typer
 
 from gemkiln.chat.prompt.gaps import separated
 from gemkiln.chat.request.options import read_options
-from gemkiln.cli.choice import ContextOption, DeviceOption, ModelArgument, ThreadsOption, open_model
+from gemkiln.cli.choice import (
+    ContextOption,
+    DeviceOption,
+    LocalOption,
+    ModelArgument,
+    ThreadsOption,
+    served_or_opened,
+)
 from gemkiln.cli.console import JsonOption, printable, say
 from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
+    EncodingOption,
     ImageOption,
     pictures_of,
     with_piped,
@@ -28,8 +36,10 @@ def fill(
         str | None, typer.Option("--prompt", "-p", help="The message that the text answers.")
     ] = None,
     image: ImageOption = None,
+    encoding: EncodingOption = None,
     *,
     options: dict[str, Any],
+    local: LocalOption = False,
     device: DeviceOption = "auto",
     context: ContextOption = None,
     threads: ThreadsOption = None,
@@ -37,10 +47,10 @@ def fill(
 ) -> None:
     """Fill the gaps of a text together, and keep the rest as it is."""
     if text is None:
-        text = (with_piped(None, wait=True) or "").rstrip("\r\n")
+        text = (with_piped(None, wait=True, encoding=encoding) or "").rstrip("\r\n")
     read_options(options), separated(text)  # mistakes show before the model loads
     pictures = pictures_of(image)
-    with open_model(model, device, context=context, slots=1, threads=threads) as appliance:
+    with served_or_opened(model, device, local, context=context, threads=threads) as appliance:
         filling = appliance.fill(text, prompt, pictures, **options)
     settled = filling.stats.canvases[0].settled
     if as_json:

@@ -8,10 +8,18 @@ import typer
 
 from gemkiln.chat.prompt.questions import read_questions
 from gemkiln.chat.request.options import read_options
-from gemkiln.cli.choice import ContextOption, DeviceOption, ModelArgument, ThreadsOption, open_model
+from gemkiln.cli.choice import (
+    ContextOption,
+    DeviceOption,
+    LocalOption,
+    ModelArgument,
+    ThreadsOption,
+    served_or_opened,
+)
 from gemkiln.cli.console import JsonOption, print_table, printable
 from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
+    EncodingOption,
     ImageOption,
     pictures_of,
     with_piped,
@@ -31,8 +39,10 @@ def read(
         str | None, typer.Option(help="What they are about, after any piped text.")
     ] = None,
     image: ImageOption = None,
+    encoding: EncodingOption = None,
     *,
     options: dict[str, Any],
+    local: LocalOption = False,
     device: DeviceOption = "auto",
     context: ContextOption = None,
     threads: ThreadsOption = None,
@@ -50,8 +60,8 @@ def read(
         questions[asked] = labels
     read_options(options), read_questions(questions)  # mistakes show before the model loads
     pictures = pictures_of(image)
-    text = with_piped(text, wait=text is None and not pictures) or ""
-    with open_model(model, device, context=context, slots=1, threads=threads) as appliance:
+    text = with_piped(text, wait=text is None and not pictures, encoding=encoding) or ""
+    with served_or_opened(model, device, local, context=context, threads=threads) as appliance:
         answers = appliance.read(text, questions, pictures, **options).answers
     if as_json:
         print(json.dumps([asdict(answer) for answer in answers], indent=1))

@@ -87,6 +87,7 @@ class Api:
             "created": int(self._started.timestamp()),
             "owned_by": "gemkiln",
             "context": appliance.context,
+            "slots": appliance.slots,
             "modes": appliance.modes,
             "has_drafter": appliance.has_drafter,
             "max_model_len": appliance.context,
