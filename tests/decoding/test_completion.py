@@ -60,6 +60,13 @@ def test_the_end_token_has_its_entry_streamed_and_whole(app):
     assert (reply.text, reply.logprobs, reply.finish_reason) == ("", streamed, "stop")
 
 
+def test_many_prompts_are_scored_at_once_as_each_is_alone(app):
+    prompts = [RawPrompt(TEXT[:end], scored=True) for end in (70, 70, 40)]
+    together = app.chat_many(prompts, progress=False, max_tokens=0)
+    alone = app.chat(prompts[0], max_tokens=0).prompt_logprobs
+    assert [reply.prompt_logprobs for reply in together] == [alone, alone, alone[:40]]
+
+
 def test_a_schema_holds(app):
     assert app.chat(RawPrompt("It is"), schema={"type": "boolean"}).text in ("true", "false")
 

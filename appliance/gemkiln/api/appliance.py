@@ -150,12 +150,14 @@ class Appliance:
         return self._start(self._tasks.chat, prompt, images, options)
 
     def chat_many(
-        self, prompts: Iterable[Messages], *, progress: bool = True, **options: Any
+        self, prompts: Iterable[Messages | RawPrompt], *, progress: bool = True, **options: Any
     ) -> list[Reply | GemkilnError]:
         """A reply for each prompt, in order. One that fails has its error in its place."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise RequestError("chat_many takes a list of prompts. For one, use chat.")
-        self._tasks.options(options)  # a mistake that all would share is raised
+        prompts = list(prompts)
+        # A mistake that all would share is raised.
+        self._tasks.options(options, raw=any(isinstance(prompt, RawPrompt) for prompt in prompts))
         starts = [partial(self.stream, prompt, **options) for prompt in prompts]
         with closing(replies_in_order(starts, self.slots)) as replies:
             if not progress:

@@ -3,7 +3,8 @@ import pytest
 from gemkiln import RequestError
 from gemkiln.bundle.vocabulary import Vocabulary
 from gemkiln.chat.prompt.template import ChatTemplate
-from gemkiln.chat.request.messages import Turn, read_turns
+from gemkiln.chat.request.history import Turn
+from gemkiln.chat.request.messages import read_turns
 from gemkiln.families.gemma.format import GemmaFormat
 from gemkiln.media.attachments import GivenFile
 

@@ -38,8 +38,10 @@ class TaskBuilder:
             ("diffusion", "autoregressive") if model.denoising else ("autoregressive",)
         )
 
-    def options(self, given: Given) -> Options:
-        return self._settled(read_options(given))
+    def options(self, given: Given, *, raw: bool = False) -> Options:
+        options = read_raw_options(given) if raw else read_options(given)
+        require_known_tokens(options, self._model.text.vocabulary)
+        return options.for_model(self.modes, has_drafter=self._has_drafter)
 
     def chat(self, prompt: Messages | RawPrompt, images: Images, given: Given, work: Work) -> Task:
         if isinstance(prompt, RawPrompt):
@@ -86,7 +88,7 @@ class TaskBuilder:
         return self._prompts.attach(named, read_options(given, FILE_OPTIONS), work)
 
     def _completion(self, prompt: RawPrompt, images: Images, given: Given, work: Work) -> Task:
-        options = self._settled(read_raw_options(given))
+        options = self.options(given, raw=True)
         built = Prompt(self._raw_ids(prompt, images, work, self._context))
         schema = options.json_schema
         return Completion(
@@ -108,10 +110,6 @@ class TaskBuilder:
     def _request(self, prompt: Messages, images: Images, options: Options, work: Work) -> Request:
         built = self._prompts.build(read_turns(prompt, images), options, self._context, work)
         return Request(self._model, built, options, work.received)
-
-    def _settled(self, options: Options) -> Options:
-        require_known_tokens(options, self._model.text.vocabulary)
-        return options.for_model(self.modes, has_drafter=self._has_drafter)
 
     def _require_canvas(self, call: str) -> None:
         if "diffusion" not in self.modes:

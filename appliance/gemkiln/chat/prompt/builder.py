@@ -12,7 +12,7 @@ from gemkiln.chat.prompt.files import PromptFiles
 from gemkiln.chat.prompt.overflow import fit_prompt, require_room
 from gemkiln.chat.prompt.prompt import Prompt
 from gemkiln.chat.prompt.template import ChatTemplate
-from gemkiln.chat.request.messages import Turn
+from gemkiln.chat.request.history import Turn
 from gemkiln.chat.request.schemas import with_instruction
 from gemkiln.errors import RequestError
 from gemkiln.families import CHAT_FORMATS

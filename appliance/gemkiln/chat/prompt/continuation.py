@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gemkiln.chat.prompt.encoder import Encoder
-from gemkiln.chat.request.messages import Turn
+from gemkiln.chat.request.history import Turn
 from gemkiln.errors import RequestError
 from gemkiln.families.chat_format import ChatFormat
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gemkiln.chat.prompt.encoder import text_memory
-from gemkiln.chat.request.messages import Turn
+from gemkiln.chat.request.history import Turn
 from gemkiln.errors import RequestError
 from gemkiln.media.attachments import GivenFile, quoted
 from gemkiln.media.file_contents import Sizing, contents_of

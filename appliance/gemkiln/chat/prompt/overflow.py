@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from gemkiln.chat.prompt.prompt import Prompt
-from gemkiln.chat.request.messages import INSTRUCTIONS, Turn
+from gemkiln.chat.request.history import Turn
+from gemkiln.chat.request.messages import INSTRUCTIONS
 from gemkiln.errors import ContextError
 from gemkiln.options import Options
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from gemkiln.chat.request.history import Turn as Turn
-from gemkiln.chat.request.history import mended_history
+from gemkiln.chat.request.history import Turn, mended_history
 from gemkiln.chat.request.tools import read_calls
 from gemkiln.errors import RequestError
 from gemkiln.media.attachments import Attachment, GivenFile

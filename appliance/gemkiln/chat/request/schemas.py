@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticUserError
 
-from gemkiln.chat.request.messages import INSTRUCTIONS, Turn
+from gemkiln.chat.request.history import Turn
+from gemkiln.chat.request.messages import INSTRUCTIONS
 from gemkiln.errors import RequestError
 from gemkiln.schemas.values import Json, as_json
 
