@@ -1,6 +1,6 @@
 """Text as token ids and back, in the form that vLLM gave these routes and lm-eval reads."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import anyio
 from pydantic import Field
@@ -15,10 +15,6 @@ from gemkiln.server.protocols.parts import ReplyBody
 from gemkiln.server.protocols.protocol import Body, Json, QueryOrder, Route
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
-
-
-async def prompt_tokens(appliance: Appliance, prompt: Any, options: Json) -> list[int]:
-    return await appliance.atokenize(prompt, **options)
 
 
 class TokenizeBody(ReplyBody):
@@ -41,7 +37,7 @@ class TokenizeOrder(QueryOrder[TokenizeBody]):
         body, [prompt] = self.body, self.prompts
         if isinstance(prompt, str):
             prompt = RawPrompt(prompt, add_start=body.add_special_tokens is not False)
-        ids = await prompt_tokens(appliance, prompt, options)
+        ids = await appliance.atokenize(prompt, **options)
         texts = await _spelled(appliance, ids) if body.return_token_strs else None
         counts = {"count": len(ids), "max_model_len": appliance.context}
         return {"tokens": ids, "token_strs": texts, **counts}, None

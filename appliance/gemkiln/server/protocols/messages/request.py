@@ -22,7 +22,6 @@ from gemkiln.server.protocols.protocol import (
     Route,
     unreadable,
 )
-from gemkiln.server.protocols.tokens import prompt_tokens
 
 CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 Content = str | Annotated[list[Json], Field(fail_fast=True)]
@@ -83,7 +82,7 @@ class CreateOrder(MessagesOrder, ReplyOrder[MessagesBody]):
 
 class CountOrder(MessagesOrder, QueryOrder[MessagesBody]):
     async def answer(self, appliance: Appliance, options: Json) -> tuple[Json, None]:
-        return {"input_tokens": len(await prompt_tokens(appliance, self.prompts[0], options))}, None
+        return {"input_tokens": len(await appliance.atokenize(self.prompts[0], **options))}, None
 
 
 def _choice(choice: Json) -> Any:
