@@ -54,9 +54,13 @@ format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# Holds the CUDA kernels against the CPU's operations on this machine's GPU. It needs only nvcc.
+# Checks and times the CUDA kernels on this machine's GPU, and looks for races. It needs only nvcc.
 check-gpu: $(CUDA_BUILD)/check $(CUDA_BUILD)/kernels.fatbin
 	$^
+	@command -v compute-sanitizer >/dev/null || { echo "No race check: compute-sanitizer is missing."; exit 0; }; \
+	for part in attention rows sampling; do \
+		compute-sanitizer --tool racecheck --error-exitcode 1 $^ $$part || exit; \
+	done
 
 $(CUDA_BUILD)/kernels.fatbin: $(NATIVE)
 	@mkdir -p $(@D)

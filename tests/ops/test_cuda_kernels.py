@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from gemkiln.backends.cuda.selftest import built_kernels
+from gemkiln.backends.cuda.kernel_choice import OPERATORS
+from gemkiln.backends.cuda.selftest import CODES_CHECK, built_kernels
 from tests.support import null_cuda
 from tests.support.tools import ROOT, lacking, program, run
 
@@ -94,16 +95,23 @@ def test_every_kernel_fits_the_device_without_spilling(resources, check, archite
         assert blocks * (int(dynamic_bytes) + 1024) <= SHARED_KB[architecture] * 1024, name
 
 
-@pytest.mark.parametrize("part", ["attention", "sampling"])
+@pytest.mark.parametrize("part", ["attention", "rows", "sampling"])
 def test_on_the_host_the_kernels_match_the_cpu_operations(folder, resources, check, shim, part):
     printed = run(check, folder / "kernels.fatbin", part, env=shim).stdout
-    assert printed.startswith(part[:5])
+    assert printed.startswith(part[:4])
     assert printed.endswith("All checks passed.\n")
 
 
+def test_the_timing_program_launches_every_operator(folder, resources, check, shim):
+    environment = shim | {"SHIM_SKIPS_KERNELS": "1"}
+    printed = run(check, folder / "kernels.fatbin", "speed", env=environment).stdout
+    timed = set(re.findall(r"^(\w+): .* us +\d+ GB/s", printed, re.MULTILINE))
+    assert timed == {"attention", *(name for name in OPERATORS if "Attention" not in name)}
+
+
 def test_in_onnx_runtime_the_kernels_pass_the_self_test(in_onnx_runtime):
-    names = ["MaskedAttention", "SharedAttention", "Sample", "Draw"]
-    assert list(built_kernels()) == names
+    assert built_kernels() == OPERATORS
+    names = [*OPERATORS, CODES_CHECK]
     printed = in_onnx_runtime("gemkiln.backends.cuda.checks", *names)
     reports = [json.loads(line) for line in printed.splitlines()]
     assert reports == [{"name": name, "fault": None} for name in names]

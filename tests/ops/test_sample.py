@@ -4,8 +4,8 @@ import torch
 from scipy import special, stats
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from gemkiln.bundle.contract import DROPPED_MASS
 from gemkiln.runner import noise
-from gemkiln.runner.canvas_head import DROPPED_MASS
 from tests.support.operators import BF16, run_operator
 
 USUAL_SHORTCUTS = ""

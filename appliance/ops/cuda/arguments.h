@@ -26,6 +26,7 @@ struct Attention {
   const int32_t* table;
   int table_height, table_width;
   Bf16* out;
+  bool has_codes = false;  // both caches hold 8-bit codes and their scales, in place of bf16
 };
 
 // A softmax so far, over one share of a query's keys.
@@ -60,26 +61,30 @@ struct ScoreRow {
   size_t place;      // of the result, among [rows][heads][splits]
 };
 
-inline constexpr int kAttentionThreads = 256;
+inline constexpr int kTileThreads = 256;
 // Shifts each line of a matrix in shared memory by 16 bytes, so that eight lines share no bank.
 inline constexpr int kSkew = 8;
 
 // The shared memory of a block that takes `Queries` heads of up to `Size`, and a page of keys or
-// values `Chunk` dimensions at a time.
-template <int Size, int Queries, int Chunk>
+// values `Chunk` dimensions at a time, in a ring of `Stages` buffers.
+template <int Size, int Queries, int Chunk, int Stages>
 struct Tiling {
-  static constexpr int kSize = Size, kQueries = Queries, kChunk = Chunk;
+  static constexpr int kSize = Size, kQueries = Queries, kChunk = Chunk, kStages = Stages;
+  // The narrowest tiling has no registers to spare for an 8-bit cache.
+  static constexpr bool kReadsCodes = Size > 80;
   static_assert(Size % Chunk == 0 && Chunk >= kPage);
 
   Bf16 queries[Queries][Size + kSkew];
-  Bf16 staged[2][Chunk * (kPage + kSkew)];  // as [Chunk][kPage] or as [kPage][Chunk]
+  Bf16 staged[Stages][Chunk * (kPage + kSkew)];  // as [Chunk][kPage] or as [kPage][Chunk]
   ScoreRow rows[Queries];
   Sight sights[Queries];
 };
 
-using Tiling80 = Tiling<80, 128, 80>;
-using Tiling256 = Tiling<256, 64, 128>;
-using Tiling512 = Tiling<512, 32, 128>;
+using Tiling80 = Tiling<80, 128, 80, 2>;
+using Tiling256 = Tiling<256, 64, 128, 2>;
+// With few queries, the time goes into reading the cache, so room goes to loads in flight.
+using Tiling256Few = Tiling<256, 32, 128, 4>;
+using Tiling512 = Tiling<512, 32, 128, 3>;
 
 // One entry per row.
 struct Shaping {
@@ -120,14 +125,100 @@ struct BlockSums {
   uint32_t exchange[kDrawBlock / kWarp][4];
 };
 
+inline constexpr int kRowThreads = 256;
+
+struct RowExchange {
+  uint32_t words[kRowThreads / kWarp][1];
+};
+
+// sum = (residual + norm(update) * weight) * scalars[kind], and normed = norm(sum) * next_weight.
+struct AddNorm {
+  int rows, width;
+  const Bf16 *residual, *update, *weight, *next_weight;
+  const Bf16* scalars;
+  const int32_t* kinds;  // one for each row, or one for all
+  int scalar_count, kind_count;
+  float epsilon;
+  Bf16 *sum, *normed;
+};
+
+struct HeadTensors {
+  const Bf16 *from, *weight;
+  Bf16* to;
+};
+
+// Norms every head, and turns queries and keys. A head is parts of 2 * `pairs` dimensions, in which
+// each of the first half is paired with one of the second. Values have no weight.
+struct NormHeads {
+  int rows, heads, kv_heads, size, pairs;
+  HeadTensors queries, keys, values;
+  const Bf16 *cosines, *sines;  // [rows][size / 2]
+  float epsilon;
+};
+
+struct GatedGelu {
+  size_t count;
+  const Bf16 *gate, *up;
+  Bf16* out;
+};
+
+// `kept` is the chosen experts' logits less the best one, and `passed_over` for the others.
+struct Route {
+  int rows, experts, chosen;
+  const float* logits;
+  float passed_over;
+  Bf16* kept;
+  int32_t* routes;
+};
+
+// Each row of `out` may leave out `dropped_mass` of its probability.
+struct SoftEmbedding {
+  int rows, tokens, width;
+  const Bf16 *probabilities, *table;
+  float dropped_mass;
+  Bf16* out;
+};
+
+// The vocabulary is in groups of kDrawBlock tokens.
+struct PlannedSoftEmbedding : SoftEmbedding {
+  bool aligned;     // every row of the table starts on a 16-byte edge
+  Bf16* packed;     // [groups][rows][kDrawBlock]: the probabilities of the listed tokens
+  int32_t* listed;  // [groups][kDrawBlock]
+  int32_t* counts;  // [groups]
+  float* floors;    // [rows]: the least probability that a row keeps
+};
+
+inline constexpr int kFloors = 8;
+inline constexpr int kMixRows = 64, kMixColumns = 128, kMixDepth = 64;
+
+struct TailExchange {
+  uint32_t words[kDrawBlock / kWarp][kFloors];
+};
+
+struct MixTiles {
+  Bf16 weights[2][kMixRows * (kMixDepth + kSkew)];
+  union {
+    Bf16 embeddings[2][kMixDepth * (kMixColumns + kSkew)];
+    float sums[kMixRows][kMixColumns];
+  };
+};
+
 // X(name, arguments, threads, bytes of shared memory)
-#define GEMKILN_CUDA_KERNELS(X)                                         \
-  X(store_rows, Attention, 256, 0)                                      \
-  X(attend_80, PlannedAttention, kAttentionThreads, sizeof(Tiling80))   \
-  X(attend_256, PlannedAttention, kAttentionThreads, sizeof(Tiling256)) \
-  X(attend_512, PlannedAttention, kAttentionThreads, sizeof(Tiling512)) \
-  X(merge_splits, PlannedAttention, 128, 0)                             \
-  X(sample_rows, Sample, kDrawBlock, sizeof(BlockSums))                 \
-  X(draw_rows, Draw, kDrawBlock, sizeof(BlockSums))
+#define GEMKILN_CUDA_KERNELS(X)                                           \
+  X(store_rows, Attention, 256, 0)                                        \
+  X(attend_80, PlannedAttention, kTileThreads, sizeof(Tiling80))          \
+  X(attend_256, PlannedAttention, kTileThreads, sizeof(Tiling256))        \
+  X(attend_256_few, PlannedAttention, kTileThreads, sizeof(Tiling256Few)) \
+  X(attend_512, PlannedAttention, kTileThreads, sizeof(Tiling512))        \
+  X(merge_splits, PlannedAttention, 128, 0)                               \
+  X(sample_rows, Sample, kDrawBlock, sizeof(BlockSums))                   \
+  X(draw_rows, Draw, kDrawBlock, sizeof(BlockSums))                       \
+  X(add_norm_rows, AddNorm, kRowThreads, sizeof(RowExchange))             \
+  X(norm_heads, NormHeads, kRowThreads, 0)                                \
+  X(open_gates, GatedGelu, kRowThreads, 0)                                \
+  X(route_rows, Route, kRowThreads, 0)                                    \
+  X(find_floors, PlannedSoftEmbedding, kDrawBlock, sizeof(TailExchange))  \
+  X(list_tokens, PlannedSoftEmbedding, kDrawBlock, sizeof(TailExchange))  \
+  X(mix_tokens, PlannedSoftEmbedding, kTileThreads, sizeof(MixTiles))
 
 }  // namespace gemkiln::cuda

@@ -3,6 +3,7 @@
 
 #include "cuda/fragments.cuh"
 #include "cuda/pages.cuh"
+#include "cuda/staging.cuh"
 
 namespace gemkiln::cuda {
 
@@ -31,13 +32,14 @@ class AttentionBlock {
 
  private:
   static constexpr int kQueries = Shared::kQueries, kChunk = Shared::kChunk;
+  static constexpr int kStages = Shared::kStages;
   static constexpr int kChunks = Shared::kSize / kChunk;
   static constexpr int kElements = Accumulator::num_elements;
   static constexpr int kScoreStride = sizeof(ScoreRow) / sizeof(float);
-  static constexpr int kWarpsPerStrip = kAttentionThreads / kWarp / (kQueries / kEdge);
+  static constexpr int kWarpsPerStrip = kTileThreads / kWarp / (kQueries / kEdge);
   static constexpr int kKeyFragments = kPage / kEdge / kWarpsPerStrip;
   static constexpr int kSumFragments = kChunk / kEdge / kWarpsPerStrip;
-  static constexpr int kLanesPerQuery = kAttentionThreads / kQueries;
+  static constexpr int kLanesPerQuery = kTileThreads / kQueries;
   static_assert(kSumFragments * kWarpsPerStrip * kEdge == kChunk);
 
   static __device__ Shared& shared() { return shared_as<Shared>(); }
@@ -66,7 +68,7 @@ class AttentionBlock {
   // A fragment's layout is unspecified, so one is loaded from a matrix that numbers its places.
   // The barrier also publishes the sights, and keeps a run from overtaking the one before.
   __device__ __forceinline__ void find_places() {
-    static_assert(kAttentionThreads == kEdge * kEdge && kElements == sizeof(places_));
+    static_assert(kTileThreads == kEdge * kEdge && kElements == sizeof(places_));
     shared().rows[thread() / kEdge].scores[thread() % kEdge] = thread();
     __syncthreads();
     Accumulator numbers;
@@ -86,76 +88,109 @@ class AttentionBlock {
     }
   }
 
-  // One chunk is on its way into shared memory while the one before it is multiplied.
+  // The next kStages - 1 chunks are on their way into shared memory while one is multiplied.
   __device__ __forceinline__ void add_tiles(int begin, int end) {
     if (begin == end) return;
-    const int chunks = (a_.size + kChunk - 1) / kChunk;
     stage<kQueries, Shared::kSize>(shared().queries[0], a_.size, a_.aligned, [&](int query) {
       return query < run_.count ? a_.queries + head_of(query) * a_.size : nullptr;
     });
-    KeyTile tile = key_tile(a_, run_, begin);
-    stage_keys(tile, 0);
+    staged_ = begin * 2 * chunks();
+#pragma unroll 1
+    for (int ahead = 1; ahead < kStages; ++ahead) stage_next(end);
 #pragma unroll 1
     for (int index = begin; index < end; ++index) {
+      const bool cached = index < run_.cached_tiles();
       Accumulator scores[kKeyFragments];
 #pragma unroll
       for (Accumulator& fragment : scores) wmma::fill_fragment(fragment, 0);
 #pragma unroll 1
-      for (int chunk = 0; chunk < chunks; ++chunk) {
-        const Bf16* keys = await_chunk();
-        chunk + 1 < chunks ? stage_keys(tile, chunk + 1) : stage_values(tile, 0);
+      for (int chunk = 0; chunk < chunks(); ++chunk) {
+        const Bf16* keys = await_chunk(end);
         if (!busy()) continue;
-        tile.cached ? score<true>(keys, chunk, scores) : score<false>(keys, chunk, scores);
+        cached ? score<true>(keys, chunk, scores) : score<false>(keys, chunk, scores);
       }
       if (busy()) store_scores(scores);
       __syncthreads();
-      if (busy()) weigh(tile);
+      if (busy()) weigh(key_tile(a_, run_, index));
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (chunk >= chunks) break;
-        const Bf16* values = await_chunk();
-        if (chunk + 1 < chunks) {
-          stage_values(tile, chunk + 1);
-        } else if (index + 1 < end) {
-          tile = key_tile(a_, run_, index + 1);
-          stage_keys(tile, 0);
-        }
+        if (chunk >= chunks()) break;
+        const Bf16* values = await_chunk(end);
         if (busy()) mix(values, sums_[chunk]);
       }
     }
   }
 
-  // Past the barrier, the chunk is whole, and nobody still reads the buffer that is filled next.
-  __device__ __forceinline__ const Bf16* await_chunk() {
-    __pipeline_wait_prior(0);
+  __device__ int chunks() const { return kChunks == 1 ? 1 : (a_.size + kChunk - 1) / kChunk; }
+
+  // Past the barrier, the oldest chunk is whole, and nobody still reads the buffer before it.
+  __device__ __forceinline__ const Bf16* await_chunk(int end) {
+    __pipeline_wait_prior(kStages - 2);
     __syncthreads();
-    filling_ ^= 1;
-    return shared().staged[filling_ ^ 1];
+    stage_next(end);
+    return next_buffer();
+  }
+
+  // A tile's chunks of keys come first, and then its values. After the last tile it commits empty
+  // groups, so that the count of groups in flight stays the same.
+  __device__ __forceinline__ void stage_next(int end) {
+    const int half = staged_ / unsigned(chunks());
+    if (half < 2 * end) {
+      const KeyTile tile = key_tile(a_, run_, half / 2);
+      const bool are_keys = half % 2 == 0;
+      const int first = (staged_ - half * chunks()) * kChunk;
+      if (are_keys && tile.cached) {
+        stage_by_dimension(tile, first);
+      } else {
+        stage_by_key(tile, tile.cached ? a_.value_cache : are_keys ? a_.keys : a_.values, first);
+      }
+    }
+    __pipeline_commit();
+    ++staged_;
+  }
+
+  // It is also the buffer that was filled longest ago.
+  __device__ Bf16* next_buffer() const { return shared().staged[staged_ % kStages]; }
+
+  __device__ bool has_codes(const KeyTile& tile) const {
+    return Shared::kReadsCodes && a_.has_codes && tile.cached && tile.page >= 0;
   }
 
   // As [key][dimension], with zeros for the keys that the run does not see.
-  __device__ __forceinline__ void stage_by_key(const KeyTile& tile, const Bf16* tensor, int chunk) {
-    const int first = chunk * kChunk, stride = tile.cached ? a_.size : a_.kv_heads * a_.size;
+  __device__ __forceinline__ void stage_by_key(const KeyTile& tile, const Bf16* tensor, int first) {
+    Bf16* to = next_buffer();
+    const Span used = tile.page < 0 ? Span{0, 0} : within(tile, run_.sight);
+    if (has_codes(tile)) {
+      const Codes page = codes_at(a_, a_.value_cache, tile.page, blockIdx.y);
+      return stage_codes<kPage, kChunk>(
+          to, a_.size - first, a_.aligned,
+          [&](int key) {
+            return holds(used, key) ? page.codes + (key * a_.size + first) : nullptr;
+          },
+          [&](int key, int) { return page.scales[key]; });
+    }
+    const int stride = tile.cached ? a_.size : a_.kv_heads * a_.size;
     const size_t offset = tile.cached ? page_offset(a_, tile.page, blockIdx.y)
                                       : size_t(tile.origin) * stride + blockIdx.y * a_.size;
-    const Span used = tile.page < 0 ? Span{0, 0} : within(tile, run_.sight);
-    stage<kPage, kChunk>(shared().staged[filling_], a_.size - first, a_.aligned, [&](int key) {
+    stage<kPage, kChunk>(to, a_.size - first, a_.aligned, [&](int key) {
       return holds(used, key) ? tensor + (offset + key * stride + first) : nullptr;
     });
   }
 
-  __device__ __forceinline__ void stage_values(const KeyTile& tile, int chunk) {
-    stage_by_key(tile, tile.cached ? a_.value_cache : a_.values, chunk);
-  }
-
   // Cached keys are [dimension][key]. An unused one reaches only its own scores, which are masked.
-  __device__ __forceinline__ void stage_keys(const KeyTile& tile, int chunk) {
-    if (!tile.cached) return stage_by_key(tile, a_.keys, chunk);
-    const size_t offset = page_offset(a_, tile.page, blockIdx.y);
-    stage<kChunk, kPage>(shared().staged[filling_], kPage, a_.aligned, [&](int line) {
-      const int dimension = chunk * kChunk + line;
-      const bool present = tile.page >= 0 && dimension < a_.size;
-      return present ? a_.key_cache + (offset + dimension * kPage) : nullptr;
+  __device__ __forceinline__ void stage_by_dimension(const KeyTile& tile, int first) {
+    Bf16* to = next_buffer();
+    const int lines = tile.page < 0 ? 0 : a_.size - first;
+    if (has_codes(tile)) {
+      const Codes page = codes_at(a_, a_.key_cache, tile.page, blockIdx.y);
+      return stage_codes<kChunk, kPage>(
+          to, kPage, a_.aligned,
+          [&](int line) { return line < lines ? page.codes + (first + line) * kPage : nullptr; },
+          [&](int, int key) { return page.scales[key]; });
+    }
+    const size_t offset = page_offset(a_, tile.page, blockIdx.y) + first * kPage;
+    stage<kChunk, kPage>(to, kPage, a_.aligned, [&](int line) {
+      return line < lines ? a_.key_cache + (offset + line * kPage) : nullptr;
     });
   }
 
@@ -284,7 +319,7 @@ class AttentionBlock {
 
   const PlannedAttention& a_;
   uint64_t places_;  // a byte for each element of an Accumulator, to spare registers
-  int filling_ = 0;
+  unsigned staged_;  // the chunks staged so far, counted from the run's first tile
   Run run_;
   Partial softmax_;
   Accumulator sums_[kChunks][kSumFragments];

@@ -6,19 +6,6 @@
 
 namespace gemkiln::cuda {
 
-template <typename T>
-struct Entrant {
-  T score;
-  int index;
-};
-
-struct Winner {
-  template <typename T>
-  __device__ Entrant<T> operator()(Entrant<T> a, Entrant<T> b) const {
-    return b.score > a.score || (b.score == a.score && b.index < a.index) ? b : a;
-  }
-};
-
 struct Moments {
   float mass;       // the sum of e^z
   float exponents;  // the sum of z * e^z

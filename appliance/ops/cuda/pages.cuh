@@ -1,7 +1,5 @@
-// Which keys a run of queries reads, where they lie, and their way into shared memory.
+// Which keys a run of queries reads, where they lie, and how a row joins them.
 #pragma once
-
-#include <cuda_pipeline_primitives.h>
 
 #include "cuda/threads.cuh"
 
@@ -29,11 +27,47 @@ __device__ __forceinline__ size_t page_offset(const Attention& a, int page, int 
   return (size_t(page) * a.kv_heads + head) * a.size * kPage;
 }
 
+// In an 8-bit cache, a head's codes in a page are followed by a scale for each slot.
+struct Codes {
+  int8_t* codes;
+  float* scales;
+};
+
+__device__ __forceinline__ Codes codes_at(const Attention& a, Bf16* cache, int page, int head) {
+  const size_t offset = (size_t(page) * a.kv_heads + head) * (a.size + sizeof(float)) * kPage;
+  int8_t* codes = reinterpret_cast<int8_t*>(cache) + offset;
+  return {codes, reinterpret_cast<float*>(codes + a.size * kPage)};
+}
+
+// A warp rounds one head as cpu/pages.h does. A value that is not finite makes the scale NaN.
+__device__ __forceinline__ void store_codes(const Attention& a, int row, int page, int slot) {
+  const int lane = threadIdx.x % kWarp;
+  for (int at = threadIdx.x / kWarp; at < 2 * a.kv_heads; at += blockDim.x / kWarp) {
+    const bool is_key = at < a.kv_heads;
+    const int head = at % a.kv_heads;
+    const Bf16* from = (is_key ? a.keys : a.values) + (size_t(row) * a.kv_heads + head) * a.size;
+    float peak = 0;
+    for (int i = lane; i < a.size; i += kWarp) {
+      const float size = fabsf(widen(from[i]));
+      peak = fmaxf(peak, size == size ? size : INFINITY);
+    }
+    peak = across_lanes(peak, Larger{});
+    const bool usable = peak > 1e-30f && peak < INFINITY;
+    const Codes to = codes_at(a, is_key ? a.key_cache : a.value_cache, page, head);
+    for (int i = lane; i < a.size; i += kWarp) {
+      const int8_t code = usable ? int8_t(rintf(widen(from[i]) * (127 / peak))) : 0;
+      to.codes[is_key ? i * kPage + slot : slot * a.size + i] = code;
+    }
+    if (lane == 0) to.scales[slot] = peak < INFINITY ? peak / 127 : NAN;
+  }
+}
+
 __device__ __forceinline__ void store_row(const Attention& a, int row) {
   if (!a.writes[row]) return;
   const int page = page_at(a, a.sequences[row], a.positions[row]);
   if (page < 0) return;
   const int slot = a.positions[row] % kPage, width = a.kv_heads * a.size;
+  if (a.has_codes) return store_codes(a, row, page, slot);
   for (int at = threadIdx.x; at < width; at += blockDim.x) {
     const size_t offset = page_offset(a, page, at / a.size), from = size_t(row) * width + at;
     const int i = at % a.size;
@@ -104,28 +138,6 @@ __device__ __forceinline__ KeyTile key_tile(const Attention& a, const Run& run, 
 __device__ __forceinline__ Span within(const KeyTile& tile, const Sight& sight) {
   const Span span = tile.cached ? sight.cached : sight.batch;
   return {span.begin - tile.origin, span.end - tile.origin};
-}
-
-// Starts to fill to[Lines][Width + kSkew] with `width` elements from each `line(i)`. The rest, and
-// a line that is null, become zeros: a weight of zero would not hide a NaN.
-template <int Lines, int Width, typename Line>
-__device__ __forceinline__ void stage(Bf16* to, int width, bool aligned, Line line) {
-  constexpr int kPiece = 16 / sizeof(Bf16), kPieces = Width / kPiece;
-#pragma unroll 1
-  for (unsigned piece = threadIdx.x; piece < Lines * kPieces; piece += kAttentionThreads) {
-    const int index = piece / kPieces, column = piece % kPieces * kPiece;
-    const Bf16* from = line(index);
-    Bf16* into = to + index * (Width + kSkew) + column;
-    if (!from || column >= width) {
-      *reinterpret_cast<uint4*>(into) = uint4{0, 0, 0, 0};
-    } else if (aligned) {
-      __pipeline_memcpy_async(into, from + column, 16);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < kPiece; ++i) into[i] = column + i < width ? from[column + i] : Bf16{};
-    }
-  }
-  __pipeline_commit();
 }
 
 }  // namespace gemkiln::cuda

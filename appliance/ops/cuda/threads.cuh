@@ -17,6 +17,10 @@ __device__ __forceinline__ T& shared_as() {
   return *reinterpret_cast<T*>(dynamic_shared);
 }
 
+__device__ __forceinline__ size_t thread_in_grid() {
+  return size_t(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
 __device__ __forceinline__ float widen(Bf16 value) {
   return __uint_as_float(static_cast<uint32_t>(value) << 16);
 }
@@ -36,6 +40,19 @@ struct Sum {
   template <typename T>
   __device__ T operator()(T a, T b) const {
     return a + b;
+  }
+};
+
+template <typename T>
+struct Entrant {
+  T score;
+  int index;
+};
+
+struct Winner {
+  template <typename T>
+  __device__ Entrant<T> operator()(Entrant<T> a, Entrant<T> b) const {
+    return b.score > a.score || (b.score == a.score && b.index < a.index) ? b : a;
   }
 };
 

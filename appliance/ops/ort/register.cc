@@ -109,12 +109,14 @@ std::vector<Operator> chosen_operators(const Choice& choice) {
   std::istringstream names(*choice);
   for (std::string name; std::getline(names, name, ',');) {
     const auto named = [&](const Operator& op) { return name == op.name; };
-    const auto found = std::ranges::find_if(built, named);
-    if (found == built.end()) {
+    if (std::ranges::none_of(built, named)) {
       throw std::invalid_argument("there is no CUDA kernel for \"" + name +
                                   "\" (the kernels were " + cuda::build_description() + ")");
     }
-    if (std::ranges::none_of(chosen, named)) chosen.push_back(*found);
+    // Attention has a kernel for each type of cache.
+    if (std::ranges::none_of(chosen, named)) {
+      std::ranges::copy_if(built, std::back_inserter(chosen), named);
+    }
   }
   return chosen;
 }

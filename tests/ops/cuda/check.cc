@@ -18,10 +18,14 @@ DeviceMemory::~DeviceMemory() {
   for (void* piece : pieces_) driver::cuMemFree_v2(piece);
 }
 
+void* DeviceMemory::reserve(size_t bytes) {
+  driver::cuMemAlloc_v2(&pieces_.emplace_back(), bytes);
+  return pieces_.back();
+}
+
 void* DeviceMemory::put(const void* data, size_t bytes, size_t offset) {
   if (bytes == 0) return nullptr;
-  driver::cuMemAlloc_v2(&pieces_.emplace_back(), offset + bytes);
-  void* start = static_cast<char*>(pieces_.back()) + offset;
+  void* start = static_cast<char*>(reserve(offset + bytes)) + offset;
   driver::cuMemcpyHtoD_v2(start, data, bytes);
   return start;
 }
@@ -70,9 +74,11 @@ int main(int count, char** words) try {
   }
   const std::map<std::string, void (*)(const cuda::Stream&)> parts{{"attention", check_attention},
                                                                    {"real-sizes", check_real_sizes},
-                                                                   {"sampling", check_sampling}};
+                                                                   {"rows", check_rows},
+                                                                   {"sampling", check_sampling},
+                                                                   {"speed", time_kernels}};
   expect(count == 2 || (count == 3 && parts.contains(words[2])),
-         "usage: check FATBIN [attention|real-sizes|sampling], or check --list");
+         "usage: check FATBIN [attention|real-sizes|rows|sampling|speed], or check --list");
   std::ifstream file(words[1], std::ios::binary);
   const std::vector<char> fatbin(std::istreambuf_iterator<char>(file), {});
   expect(!fatbin.empty(), std::string("cannot read ") + words[1]);

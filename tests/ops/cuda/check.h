@@ -53,6 +53,9 @@ class DeviceMemory {
     return reinterpret_cast<T*>(upload(std::vector<uint8_t>(count * sizeof(T), 0xFF)));
   }
 
+  // With whatever it held before.
+  void* reserve(size_t bytes);
+
  private:
   void* put(const void* data, size_t bytes, size_t offset);
 
@@ -81,6 +84,8 @@ void expect(bool condition, const std::string& what);
 
 void check_attention(const cuda::Stream& stream);
 void check_sampling(const cuda::Stream& stream);
+void check_rows(const cuda::Stream& stream);
+void time_kernels(const cuda::Stream& stream);
 // Attention with enough blocks to fill a device, where a race would show. The shim takes minutes.
 void check_real_sizes(const cuda::Stream& stream);
 

@@ -152,7 +152,7 @@ void compare(const cuda::Stream& stream, const Batch& b, const Due& due) {
     return out;
   };
   run(0);
-  expect(run(132) == run(132), "a second run gave other bits");
+  expect(run(1000) == run(1000), "a second run gave other bits");
   expect(download(a.key_cache, b.key_cache.size()) == due.key_cache &&
              download(a.value_cache, b.value_cache.size()) == due.value_cache,
          "the cache differs from the CPU's");
@@ -247,6 +247,61 @@ void check_bad_rows(const cuda::Stream& stream, HeadShape shape) {
   compare(stream, b, due);
 }
 
+// The batch's cache, rounded to 8 bits. The kernel widens codes to bf16 where the CPU has fp32,
+// which moves each score by a rounding of every key.
+void compare_with_codes(const cuda::Stream& stream, const Batch& b) {
+  const HeadShape shape = b.shape;
+  const size_t heads = b.table.size() * shape.kv_heads;
+  std::vector<int8_t> keys(heads * (shape.size + sizeof(float)) * kPage, -1), values = keys;
+  for (size_t head = 0; head < heads; ++head) {
+    for (int slot = 0; slot < kPage; ++slot) {
+      std::vector<float> key, value;
+      for (int i = 0; i < shape.size; ++i) {
+        key.push_back(to_float(b.key_cache[(head * shape.size + i) * kPage + slot]));
+        value.push_back(to_float(b.value_cache[(head * kPage + slot) * shape.size + i]));
+      }
+      Pages<int8_t>{keys.data(), values.data(), shape}.store(
+          key.data(), value.data(), head / shape.kv_heads, head % shape.kv_heads, slot);
+    }
+  }
+  DeviceMemory memory;
+  cuda::Attention a = upload(memory, b);
+  int8_t *key_codes = memory.upload(keys), *value_codes = memory.upload(values);
+  a.key_cache = reinterpret_cast<Bf16*>(key_codes);
+  a.value_cache = reinterpret_cast<Bf16*>(value_codes);
+  a.has_codes = true;
+  a.out = memory.unwritten<Bf16>(b.queries.size());
+  cuda::attend(stream, a, 48, [&](size_t bytes) { return memory.unwritten<uint8_t>(bytes); });
+  std::vector<float> due(b.queries.size());
+  attend<int8_t>(
+      cpu(),
+      {b.rows(), widened(b.queries).data(), widened(b.keys).data(), widened(b.values).data(),
+       b.positions.data(), b.sequences.data(), b.writes.data(), b.visible.data()},
+      shape, {keys.data(), values.data(), int(b.table.size()), b.table.data(), b.height, b.width},
+      due.data());
+  const std::vector<Bf16> out = download(a.out, due.size());
+  float worst = 0;
+  for (size_t i = 0; i < out.size(); ++i) {
+    worst =
+        std::max(worst, excess(to_float(out[i]), due[i], 8 * kBf16Error * (1 + std::abs(due[i]))));
+  }
+  std::printf("attention, %s, 8 bits, size %d: %.2f of the error bound\n", b.name, shape.size,
+              worst);
+  expect(worst <= 1, "attention on an 8-bit cache differs from the CPU's");
+  expect(download(key_codes, keys.size()) == keys && download(value_codes, values.size()) == values,
+         "the 8-bit cache differs from the CPU's");
+}
+
+// At long context, one token's blocks must leave no more than a twentieth of a device idle.
+void check_splits_fill_the_device() {
+  for (const int multiprocessors : {48, 108}) {
+    for (const int kv_heads : {2, 8}) {
+      const int blocks = kv_heads * cuda::choose_splits(kv_heads, 2048, multiprocessors);
+      expect(20 * blocks >= 19 * round_up(blocks, multiprocessors), "the last wave is part empty");
+    }
+  }
+}
+
 void check_shapes(const cuda::Stream& stream) {
   const auto run = [&](int size) {
     DeviceMemory memory;
@@ -277,6 +332,10 @@ void check_attention(const cuda::Stream& stream) {
   compare(stream, overlapping({2, 1, 24}));
   check_bad_rows(stream, {2, 1, 32});
   check_shapes(stream);
+  compare_with_codes(stream, mixed({2, 1, 272}));
+  compare_with_codes(stream, mixed({3, 1, 7}));
+  compare_with_codes(stream, drafts({4, 2, 256}));
+  check_splits_fill_the_device();
 }
 
 void check_real_sizes(const cuda::Stream& stream) {

@@ -14,6 +14,7 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __expf expf
+#define __popc __builtin_popcount
 
 struct alignas(16) uint4 {
   unsigned x, y, z, w;

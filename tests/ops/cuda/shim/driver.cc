@@ -92,6 +92,8 @@ int cuLaunchKernel(void* handle, unsigned x, unsigned y, unsigned z, unsigned th
                           height * depth == 1 && shared_bytes <= function.shared_limit;
   // The default stream would not wait for ONNX Runtime's.
   if (!grid_fits || !block_fits || !on) return kInvalidValue;
+  // At the real model's sizes, only the launches can be checked here.
+  if (std::getenv("SHIM_SKIPS_KERNELS")) return kSuccess;
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   shim::run_grid({x, y, z}, threads, shared_bytes, function.run, arguments[0]);
