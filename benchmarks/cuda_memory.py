@@ -10,9 +10,10 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 from gemkiln.backends.cuda.kernel_choice import OPERATORS
-from gemkiln.bundle.manifest import PRECISIONS
+from gemkiln.bundle.manifest import Precision
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
 from tests.support import null_cuda
 from tests.support.null_cuda.dry_run import dry_run
@@ -21,7 +22,7 @@ from tests.support.null_cuda.hollow import hollow_bundle, with_layers
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--precision", choices=PRECISIONS["cuda"], default="q4")
+    parser.add_argument("--precision", choices=get_args(Precision), default="q4")
     parser.add_argument("--sm", type=int, choices=(80, 121), default=80, help="A100 or GB10")
     parser.add_argument("--layers", type=int, default=len(FULL_SIZE.text.layers))
     parser.add_argument("--bodies", action="store_true", help="without our kernels")

@@ -17,7 +17,6 @@ from gemkiln.bundle.contract import Element
 from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision, Target
 from gemkiln.bundle.model import Model, TextModel
 from gemkiln.bundle.readme import README_FILE, readme
-from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
 from gemkiln_export.checkpoint.names import Names
@@ -82,11 +81,6 @@ class BundlePlan(Plan):
 
 def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "cpu") -> BundlePlan:
     """Finds every fault in names and shapes, and the exact size, without reading a weight."""
-    if precision not in files.PRECISIONS[target]:
-        raise ExportError(
-            f"{precision} is for the CPU: on a GPU only the experts are quantised. "
-            "Use --precision q4, or --target cpu."
-        )
     model, text = checkpoint.model, checkpoint.model.text
     family = family_of(model)
     inventory = Inventory(checkpoint.tensors, family.names(model, checkpoint.tensors.names()))
@@ -112,8 +106,8 @@ def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "
         packed = None if exact else add_screen(screen, table)
         documents[files.HEAD_FILE] = build_head(text, precision, embedding, packed)
     else:
-        documents[files.HEAD_FILE] = build_cuda_head(text)
-        documents[files.NEXT_TOKEN_FILE] = build_cuda_next_token(text)
+        documents[files.HEAD_FILE] = build_cuda_head(text, precision)
+        documents[files.NEXT_TOKEN_FILE] = build_cuda_next_token(text, precision, table, backbone)
     regions = _regions(inventory, shared, screen, backbone, vision)
     return BundlePlan(documents, regions, checkpoint, precision, target, Element(embedding.dtype))
 

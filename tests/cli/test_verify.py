@@ -85,7 +85,7 @@ def test_a_wrong_router_or_soft_embedding_fails(bundles, checkpoints, tmp_path, 
     assert "its routes are further" in str(
         verify(tmp_path / "bundle", source, *first_steps).exception
     )
-    monkeypatch.setattr("gemkiln.runner.canvas_head.DROPPED_MASS", 1.0)
+    monkeypatch.setattr("gemkiln.bundle.contract.DROPPED_MASS", 1.0)
     assert "its states are further" in str(
         verify(bundles("plain", "q8"), checkpoints("plain")).exception
     )

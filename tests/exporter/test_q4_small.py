@@ -1,6 +1,5 @@
-import pytest
+import onnx_ir as ir
 
-from gemkiln import ExportError
 from gemkiln.bundle.manifest import read_manifest
 from gemkiln_export.export import export
 from tests.support.tools import in_process
@@ -16,7 +15,7 @@ def test_it_warns_shrinks_only_the_backbone_and_passes_verify(bundles, checkpoin
     in_process("verify", str(small), "--against", source, "--mode", "autoregressive")
 
 
-def test_a_cuda_export_refuses_it(checkpoints, tmp_path):
-    with pytest.raises(ExportError, match=r"q4-small is for the CPU.*--precision q4"):
-        export(str(checkpoints()), tmp_path / "small", "q4-small", target="cuda")
-    assert not any(tmp_path.iterdir())
+def test_on_cuda_its_dense_products_are_in_4_bits_too(checkpoints, tmp_path):
+    export(str(checkpoints()), tmp_path / "small", "q4-small", target="cuda")
+    graph = ir.load(tmp_path / "small/backbone.onnx").graph
+    assert {n.attributes["bits"].value for n in graph if n.op_type == "MatMulNBits"} == {4}

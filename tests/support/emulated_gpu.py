@@ -18,7 +18,7 @@ from gemkiln.backends.cuda import engine, gpu, selftest
 from gemkiln.backends.machine import Memory
 from gemkiln.backends.sessions import create_session
 from gemkiln.bundle.contract import DOMAIN, STOCK_DOMAIN
-from gemkiln_export.graphs import cuda_attention_bodies, cuda_sample_bodies
+from gemkiln_export.graphs import cuda_attention_bodies, cuda_row_bodies, cuda_sample_bodies
 from gemkiln_export.graphs.builder import Builder
 
 GPU = gpu.Gpu("Emulated GPU", capability=80, driver=13_000, integrated=False)
@@ -43,6 +43,8 @@ class HostRuntime:
     def cudaFree(self, address):
         del self.blocks[address]
 
+    cudaMallocHost, cudaFreeHost = cudaMalloc, cudaFree
+
     def cudaMemcpyAsync(self, target, source, size, direction, stream):
         ctypes.memmove(target, source, size)
 
@@ -66,22 +68,42 @@ def install(patch):
     patch.setattr(selftest, "self_test", lambda _, names, **__: dict.fromkeys(names))
     patch.setattr(engine.CudaEngine, "device", "cpu")
     patch.setattr(engine.CudaEngine, "warm_up", lambda _: None)
-    patch.setattr(engine.CudaEngine, "_session", lambda _, graph, replayed: session(graph))
+    patch.setattr(
+        engine.CudaEngine,
+        "_session",
+        lambda _, graph, replayed, folder=None: session(graph, folder),
+    )
     return runtime
 
 
-def session(graph):
+def session(graph, folder=None):
     proto = onnx.load(graph) if isinstance(graph, Path) else onnx.load_from_string(graph)
-    model = ir.from_proto(proto)
+    if folder:
+        onnx.load_external_data_for_model(proto, str(folder))
+    model, on_cpu = ir.from_proto(proto), set()
     for node in list(model.graph):
-        if node.domain == STOCK_DOMAIN:
+        if node.op_type == "MatMulNBits":
+            _declare_output(node, node.attributes["N"].value)
+        elif node.domain == STOCK_DOMAIN:
             _replace_experts(model.graph, node)
+        elif node.domain == DOMAIN and any(v.dtype == ir.DataType.INT8 for v in node.inputs):
+            node.overload = ""  # an 8-bit cache has no body, so the CPU's kernel stands in
+            on_cpu.add(node.op_type)
+            _declare_output(node, None)
         elif node.domain == DOMAIN and not proto.functions:
             _give_body(model, node)
+    for name in [name for name in model.functions if name[1] in on_cpu]:
+        del model.functions[name]
     InlinePass()(model)
     RemoveUnusedNodesPass()(model)
     typed = onnx.shape_inference.infer_shapes(ir.to_proto(model), strict_mode=True)
-    return create_session(_in_fp32(typed).SerializeToString(), threads=1, kernels=False)
+    return create_session(_in_fp32(typed).SerializeToString(), threads=1, kernels=bool(on_cpu))
+
+
+def _declare_output(node, width):
+    """ONNX cannot infer the result of an operator that it does not know."""
+    if (output := node.outputs[0]).type is None:
+        output.dtype, output.shape = ir.DataType.BFLOAT16, ir.Shape([None, width])
 
 
 def _give_body(model, node):
@@ -91,8 +113,16 @@ def _give_body(model, node):
         kind = "masked" if node.op_type == "MaskedAttention" else "shared"
         make = getattr(cuda_attention_bodies, f"{kind}_attention_body")
         body = make(shapes[0][1], shapes[1][1], shapes[0][2])
-    else:
+    elif node.op_type in ("Sample", "Draw"):
         body = getattr(cuda_sample_bodies, f"{node.op_type.lower()}_body")(shapes[0][1])
+    else:
+        body = {
+            "AddNorm": cuda_row_bodies.add_norm_body,
+            "GatedGelu": cuda_row_bodies.gated_gelu_body,
+            "SoftEmbedding": cuda_row_bodies.soft_embedding_body,
+            "NormHeads": lambda: cuda_row_bodies.norm_heads_body(shapes[3][0], 2 * shapes[5][2]),
+            "Route": lambda: cuda_row_bodies.route_body(node.attributes["chosen"].value),
+        }[node.op_type]()
     node.overload = body.overload
     model.functions[body.identifier()] = body
 

@@ -6,7 +6,7 @@ import shlex
 from gemkiln.backends.cuda import gpu as cuda
 from gemkiln.backends.cuda.gpu import Gpu, NoGpuError
 from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.manifest import PRECISIONS, Target
+from gemkiln.bundle.manifest import Target
 from gemkiln.errors import BundleError, GemkilnError
 
 NAMES: dict[Target, str] = {"cpu": "the CPU", "cuda": "an NVIDIA GPU"}
@@ -68,8 +68,7 @@ def _command_for_other_target(bundle: Bundle) -> str:
     other: Target = "cuda" if manifest.target == "cpu" else "cpu"
     stem = re.sub(r"[^\w.+-]+", "-", bundle.folder.name).removesuffix(f"-{manifest.target}")
     words = ["gemkiln", "pull", manifest.source.name, "--target", other]
-    precision = manifest.precision if manifest.precision in PRECISIONS[other] else "q4"
-    words += ["--precision", precision, "--name", f"{stem.lstrip('.+-')[:90]}-{other}"]
+    words += ["--precision", manifest.precision, "--name", f"{stem.lstrip('.+-')[:90]}-{other}"]
     words += ["--drafter", manifest.drafter.source.name] if manifest.drafter else []
     words += ["--adapter", manifest.adapter.source.name] if manifest.adapter else []
     return shlex.join(words)

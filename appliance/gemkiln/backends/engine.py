@@ -35,7 +35,7 @@ class Graph:
         """Returns the other outputs, in order. `sizes` names the dimensions that no input has, and
         `recurring` says that these shapes will come again.
         """
-        inputs = {port.name: self._engine.placed(feeds[port.name], port) for port in self._inputs}
+        inputs = self._engine.placed(feeds, self._inputs)
         outputs = self._fresh_outputs(inputs, sizes)
         self._execute(inputs, outputs, self._engine.run_options)
         return list(outputs.values())
@@ -105,8 +105,12 @@ class Engine(ABC):
         """On the device, for as long as the engine lasts."""
 
     @abstractmethod
-    def placed(self, tensor: Tensor, port: Port) -> Tensor:
-        """On the device, ready to be bound."""
+    def placed(self, feeds: Tensors, ports: Sequence[Port]) -> Tensors:
+        """These ports' feeds on the device, ready to be bound."""
+
+    def fetched(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        """On the host, after one wait for the device."""
+        return [np.asarray(tensor) for tensor in tensors]
 
     @abstractmethod
     def finite(self, rows: Tensor) -> NDArray[np.bool_]:

@@ -21,6 +21,8 @@ onnxruntime.disable_telemetry_events()
 Session = Any
 RUNTIME_VERSION: str = onnxruntime.__version__
 FATAL_ONLY = 4
+# The setting that says where a graph that is given as bytes has its weights.
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def run_options() -> Any:
@@ -52,9 +54,7 @@ def create_session(
     """
     options = session_options(threads)
     if folder:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(folder)
-        )
+        options.add_session_config_entry(WEIGHTS_FOLDER, str(folder))
     if kernels:
         instruction_set()
         shortcuts()

@@ -23,7 +23,10 @@ DRAW_BLOCK = 512
 NOISE_KEY = 0x9E3C6B5AD7F41A2B
 # The inputs that share a scale in QMoE, and the multiple of which its widths must be.
 EXPERT_BLOCK, EXPERT_TILE = 32, 64
-EXPERT_BITS: dict[Precision, int] = {"q4": 4, "q8": 8, "full": 16}
+EXPERT_BITS: dict[Precision, int] = {"q4": 4, "q4-small": 4, "q8": 8, "full": 16}
+# The probability that a quantised model's soft embedding may leave out. The reference's own
+# rounding of a probability near 1 to bf16 is twice this.
+DROPPED_MASS = 2.0**-10
 
 
 class Element(IntEnum):
@@ -93,6 +96,11 @@ def expert_attributes(chosen: int, precision: Precision) -> dict[str, int | str]
         return common
     bits = EXPERT_BITS[precision]
     return common | {"expert_weight_bits": bits, "block_size": EXPERT_BLOCK, "weights_prepacked": 0}
+
+
+def product_attributes(outputs: int, inputs: int, bits: int) -> dict[str, int]:
+    """Of MatMulNBits, whose weights are packed as QMoE's are."""
+    return {"N": outputs, "K": inputs, "bits": bits, "block_size": EXPERT_BLOCK}
 
 
 def table_port(text: TextModel, element: Element = Element.BFLOAT16) -> Port:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import StringConstraints, ValidationError
 
@@ -11,11 +11,6 @@ from gemkiln.errors import BundleError
 
 Precision = Literal["q4", "q4-small", "q8", "full"]
 Target = Literal["cpu", "cuda"]
-# A CUDA graph has 4-bit products for experts only.
-PRECISIONS: dict[Target, tuple[Precision, ...]] = {
-    "cpu": get_args(Precision),
-    "cuda": ("q4", "q8", "full"),
-}
 
 # It only keeps an older gemkiln from misreading a bundle. What a bundle holds is told by its files
 # and its graphs' inputs, since a new drafter raises the version of an older bundle too.

@@ -34,7 +34,7 @@ SlotsOption = Annotated[
     int | None, typer.Option(min=1, help="Requests that run at once. Default: up to 4, as fit.")
 ]
 CacheBitsOption = Annotated[
-    int | None, typer.Option(help="8 about halves a bf16 cache on the CPU, for a little accuracy.")
+    int | None, typer.Option(help="8 about halves a bf16 KV cache, for a little accuracy.")
 ]
 MemoryOption = Annotated[
     float | None, typer.Option(help="Memory to plan with. Default: what is available.")

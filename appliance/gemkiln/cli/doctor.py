@@ -5,7 +5,7 @@ import platform
 import shutil
 import subprocess
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_args
 
 from rich.filesize import decimal
 
@@ -14,7 +14,7 @@ from gemkiln.backends.choice import gpu_or_error
 from gemkiln.backends.cuda import selftest
 from gemkiln.backends.cuda.gpu import Gpu, NoGpuError
 from gemkiln.backends.machine import measure_memory, usable_cores
-from gemkiln.bundle.manifest import PRECISIONS, Precision, Target
+from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.cli.console import JsonOption, print_table
 from gemkiln.errors import GemkilnError
 from gemkiln.paths import home
@@ -38,7 +38,7 @@ def doctor(as_json: JsonOption = False) -> None:
         kernels["available"] = library.instruction_sets()
         kernels["instruction_set"] = library.instruction_set()
         if isinstance(gpu, Gpu):
-            checks = [*selftest.built_kernels(), *map(selftest.experts_check, PRECISIONS["cuda"])]
+            checks = selftest.all_checks()
             faults = selftest.self_test(gpu, checks, anew=True)
     except (GemkilnError, OSError) as error:
         problems.append(str(error))
@@ -60,7 +60,7 @@ def doctor(as_json: JsonOption = False) -> None:
         "memory": vars(memory),
         "disk": {"folder": str(home()), "free": disk},
         "default_model": str(default_model()),
-        "diffusiongemma": {p: _fit(p, target, disk) for p in PRECISIONS[target]},
+        "diffusiongemma": {p: _fit(p, target, disk) for p in get_args(Precision)},
         "problems": problems,
     }
     if as_json:

@@ -14,10 +14,6 @@ from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import EMBEDDING_FILE, HEAD_FILE
 from gemkiln.runner.segments import Labels, Samples, Sampling
 
-# The probability that a quantised model's soft embedding may leave out. The reference's own
-# rounding of a probability near 1 to bf16 is twice this.
-DROPPED_MASS = 2.0**-10
-
 
 def mapped_table(bundle: Bundle) -> NDArray[Any]:
     text, dtype = bundle.model.text, DTYPES[bundle.embedding_element]
@@ -31,7 +27,7 @@ class CanvasHead:
         """It samples `most_rows` at a time."""
         text = bundle.model.text
         self._soft_cap = text.soft_cap
-        self._dropped_mass = 0.0 if bundle.manifest.precision == "full" else DROPPED_MASS
+        self._dropped_mass = 0.0 if bundle.manifest.precision == "full" else contract.DROPPED_MASS
         self._engine, self._most_rows = engine, most_rows
         self._graph = engine.open(
             bundle.folder / HEAD_FILE, contract.head(text, engine.target), shared
@@ -65,7 +61,7 @@ class CanvasHead:
             piece = {name: feed[first : first + self._most_rows] for name, feed in feeds.items()}
             pieces.append(self._graph.run({"hidden": hidden, **piece}))
         *small, soft = map(self._engine.joined, zip(*pieces, strict=True))
-        argmax, drawn, entropy = map(np.asarray, small)
+        argmax, drawn, entropy = self._engine.fetched(small)
         spans = map(slice, accumulate([0, *counts]), accumulate(counts))
         return [Samples(argmax[own], drawn[own], entropy[own], soft[own]) for own in spans]
 

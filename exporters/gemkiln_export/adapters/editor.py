@@ -33,7 +33,7 @@ class GraphEditor(Builder, ABC):
         self._model = ir.from_proto(onnx.load_model_from_string(graph))
         self.graph = self._model.graph
         self.inputs = {str(value.name): value for value in self.graph.inputs}
-        self._numbers = count(len(self.graph))
+        self._numbers = count(1 + max(int(str(n.name).rpartition("_")[2]) for n in self.graph))
         self._names = family_of(model).names(model, self.graph.initializers)
         self._weights, self._file, self._folder = weights, file, folder
         self._scales: dict[tuple[bytes, np.dtype[Any]], ir.Value] = {}

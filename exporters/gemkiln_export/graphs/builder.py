@@ -84,9 +84,15 @@ class ModelBuilder(Builder):
         return outputs
 
     def finish(self, outputs: Sequence[ir.Value]) -> bytes:
+        self.declare_outputs(outputs)
+        return self.serialised()
+
+    def declare_outputs(self, outputs: Sequence[ir.Value]) -> None:
         self.graph.outputs.extend(
             _declare(value, port) for value, port in zip(outputs, self._outputs, strict=True)
         )
+
+    def serialised(self) -> bytes:
         functions = list(self._bodies.values())
         model = ir.Model(
             self.graph, ir_version=IR_VERSION, producer_name="gemkiln", functions=functions

@@ -76,6 +76,10 @@ class Components(ABC):
         self._width = width
         self._epsilon = epsilon
 
+    def finish(self, outputs: Sequence[ir.Value]) -> bytes:
+        """The whole graph. A target may fuse nodes here."""
+        return self.b.finish(outputs)
+
     def table(self, tensor: Tensor, form: Format | None = None) -> ir.Value:
         return self.b.initializer(add_table(self._file, tensor, form or self.activations))
 

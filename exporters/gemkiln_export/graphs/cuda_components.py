@@ -1,4 +1,4 @@
-"""The parts lowered for CUDA: ONNX Runtime's own kernels in bf16, and ours for attention.
+"""The parts lowered for CUDA: ONNX Runtime's own products in bf16, and our kernels between them.
 
 Every node needs a CUDA kernel that works without cuDNN. None computes on a shape, which would put
 it on the CPU, and none splits or joins unequal parts, which a CUDA graph cannot replay.
@@ -14,14 +14,15 @@ from gemkiln.bundle import contract
 from gemkiln.bundle.model import Attention, Rotary
 from gemkiln_export.checkpoint.inventory import Tensor
 from gemkiln_export.graphs import cuda_attention_bodies as bodies
-from gemkiln_export.graphs import cuda_sample_bodies
+from gemkiln_export.graphs import cuda_row_bodies, cuda_sample_bodies
 from gemkiln_export.graphs.builder import Operand
 from gemkiln_export.graphs.components import Components, ExpertWeights, frequencies
+from gemkiln_export.graphs.cuda_fusion import fuse_norms
+from gemkiln_export.graphs.cuda_products import has_fused_kernel, quantised_product
 from gemkiln_export.weights.packing import Format
 from gemkiln_export.weights.quantize import Floats, importance_after
 from gemkiln_export.weights.stock_packing import ExpertStack, interleaved, padded, tiled
 
-BF16 = Format.BF16.dtype
 # A router logit whose expert gets no weight.
 PASSED_OVER = -1e4
 
@@ -29,8 +30,13 @@ PASSED_OVER = -1e4
 class CudaComponents(Components):
     activations = Format.BF16
 
+    def finish(self, outputs: Sequence[ir.Value]) -> bytes:
+        self.b.declare_outputs(outputs)
+        fuse_norms(self.b, self._width, self._epsilon)
+        return self.b.serialised()
+
     def linear(self, x: ir.Value, tensor: Tensor, *, exact: bool = False) -> ir.Value:
-        return self.b.op("Gemm", x, self.table(tensor), transB=1)
+        return self._product(x, tensor, None if exact else self._dense)
 
     def mean(self, x: ir.Value, count: int) -> ir.Value:
         shares = np.full((1, 1, count), 1 / count, np.float32)
@@ -51,10 +57,17 @@ class CudaComponents(Components):
     def _gated_mlp(
         self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool
     ) -> ir.Value:
-        # The stock kernel computes in its input's type, and in bf16 a negative gate cancels badly.
-        wide = self.widened(self.linear(x, gate))
-        opened = self.narrowed(self.b.op("Gelu", wide, approximate="tanh"))
-        return self.linear(self.b.op("Mul", opened, self.linear(x, up)), down)
+        form = Format.INT4 if bulk and self._precision == "q4" else self._dense
+        halves = (self._product(x, tensor, form) for tensor in (gate, up))
+        [opened] = self.b.call(cuda_row_bodies.gated_gelu_body, (), *halves)
+        return self._product(opened, down, form)
+
+    def _product(self, x: ir.Value, tensor: Tensor, form: Format | None) -> ir.Value:
+        """The vision tower stays in bf16, since arithmetic bounds its time, and not its weights."""
+        is_exact = form is None or self._precision == "full" or "pixels" in self.b.inputs
+        if is_exact or not has_fused_kernel(tensor.shape):
+            return self.b.op("Gemm", x, self.table(tensor), transB=1)
+        return quantised_product(self.b, x, tensor, self._file, 4 if form is Format.INT4 else 8)
 
     def _experts(
         self, x: ir.Value, logits: ir.Value, weights: ExpertWeights, chosen: int
@@ -93,7 +106,9 @@ class CudaComponents(Components):
         self.table(weights.scales, Format.FLOAT)
         if wide > width:
             x = self.narrowed(b.op("Pad", self.widened(x), [0, 0, 0, wide - width]))
-        logits, routes = self._routed(logits, chosen)
+        logits, routes = b.call(
+            cuda_row_bodies.route_body, (chosen,), logits, chosen=chosen, passed_over=PASSED_OVER
+        )
         [y] = b.node(
             "MoE" if self._precision == "full" else "QMoE",
             [x, logits, *first, None, *second],  # there is no bias
@@ -103,18 +118,6 @@ class CudaComponents(Components):
         )
         return b.op("Slice", y, [0], [width], [1]) if wide > width else y, routes
 
-    def _routed(self, logits: ir.Value, chosen: int) -> tuple[ir.Value, ir.Value]:
-        """Chooses in fp32, and gives bf16 logits that leave the operator no other choice. They are
-        relative to the best one's, so that rounding moves the largest weights least.
-        """
-        b = self.b
-        best, routes = b.node("TopK", [logits, [chosen]], 2, "", {})
-        first, last = (b.op("Gather", best, [place], axis=1) for place in (0, chosen - 1))
-        # NaN fails the comparison, and so never reaches the operator's own choice of experts.
-        is_chosen = b.op("GreaterOrEqual", logits, last)
-        kept = b.op("Where", is_chosen, b.op("Sub", logits, first), PASSED_OVER)
-        return self.narrowed(kept), b.cast(routes, np.int32)
-
     def _heads(
         self,
         x: ir.Value,
@@ -123,27 +126,25 @@ class CudaComponents(Components):
         coordinates: ir.Value,
         shape: Attention,
     ) -> Sequence[ir.Value]:
-        b, size = self.b, shape.head_size
-        split = [b.op("Reshape", self.linear(x, tensor), [0, -1, size]) for tensor in projections]
-        heads = [
-            self._turned(self._scaled_norm(head, self.table(norm)), coordinates, shape)
-            for head, norm in zip(split, norms, strict=False)
-        ]
-        if len(split) > 1:
-            heads.append(self._scaled_norm(split[-1], np.ones(size, BF16)))
-        return heads
+        projected, weights = [self.linear(x, p) for p in projections], list(map(self.table, norms))
+        # Where there are fewer projections, the last one stands in for the others.
+        queries, keys, values = (projected[min(n, len(projected) - 1)] for n in range(3))
+        return self.b.call(
+            cuda_row_bodies.norm_heads_body,
+            (shape.head_size, shape.rotary.span),
+            *(queries, keys, values, weights[0], weights[-1]),
+            *self._angles(coordinates, shape.rotary),
+            epsilon=self._epsilon,
+        )
 
-    def _turned(self, x: ir.Value, coordinates: ir.Value, shape: Attention) -> ir.Value:
-        """A head has a part for each coordinate, which RotaryEmbedding takes for a sequence."""
-        b, rotary = self.b, shape.rotary
+    def _angles(self, coordinates: ir.Value, rotary: Rotary) -> list[ir.Value]:
+        b = self.b
         if rotary not in self._turns:
             # Pairs that do not turn get a frequency of zero, since a partial turn pairs otherwise.
             speeds = np.pad(frequencies(rotary), (0, rotary.span // 2 - rotary.pairs))
             angles = b.op("Mul", b.op("Unsqueeze", b.cast(coordinates, np.float32), [2]), speeds)
             self._turns[rotary] = [self.narrowed(b.op(wave, angles)) for wave in ("Cos", "Sin")]
-        parts = b.op("Reshape", x, [0, 0, -1, rotary.span])
-        turned = b.op("RotaryEmbedding", parts, *self._turns[rotary])
-        return b.op("Reshape", turned, [0, 0, shape.head_size])
+        return self._turns[rotary]
 
     @cached_property
     def _turns(self) -> dict[Rotary, list[ir.Value]]:

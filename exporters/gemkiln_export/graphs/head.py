@@ -13,6 +13,8 @@ from gemkiln.bundle.model import TextModel
 from gemkiln_export.checkpoint.inventory import Tensor
 from gemkiln_export.graphs import cuda_sample_bodies as cuda
 from gemkiln_export.graphs.builder import ModelBuilder
+from gemkiln_export.graphs.cuda_products import has_fused_kernel, quantised_product
+from gemkiln_export.graphs.cuda_row_bodies import soft_embedding_body
 from gemkiln_export.graphs.sample_body import SETTINGS, sample_body
 from gemkiln_export.weights.file import WeightFile
 from gemkiln_export.weights.packing import PANEL, Format, pack
@@ -49,7 +51,7 @@ def build_head(
     return b.finish(outputs)
 
 
-def build_cuda_head(text: TextModel) -> bytes:
+def build_cuda_head(text: TextModel, precision: Precision) -> bytes:
     b = ModelBuilder("head", contract.head(text, "cuda"))
     table, states = b.inputs["table"], b.op("Gather", b.inputs["hidden"], b.inputs["chosen_rows"])
     *samples, probabilities = b.call(
@@ -59,13 +61,24 @@ def build_cuda_head(text: TextModel) -> bytes:
         *(b.inputs[name] for name in cuda.SAMPLE_SETTINGS),
         soft_cap=float(text.soft_cap),
     )
-    return b.finish([*samples, b.op("MatMul", probabilities, table)])
+    if precision == "full":
+        return b.finish([*samples, b.op("MatMul", probabilities, table)])
+    soft = b.call(soft_embedding_body, (), probabilities, table, dropped_mass=contract.DROPPED_MASS)
+    return b.finish([*samples, *soft])
 
 
-def build_cuda_next_token(text: TextModel) -> bytes:
-    """The CPU's is made at load. This one has to carry the body of Draw."""
+def build_cuda_next_token(
+    text: TextModel, precision: Precision, table: Tensor, file: WeightFile
+) -> bytes:
+    """The CPU's is made at load. This one carries the body of Draw, and has its own copy of the
+    table in 8 bits, which goes into `file`.
+    """
     b = ModelBuilder("next_token", contract.next_token(text, contract.Element.BFLOAT16, "cuda"))
-    logits = b.cast(b.op("Gemm", b.inputs["hidden"], b.inputs["table"], transB=1), np.float32)
+    if precision != "full" and has_fused_kernel(table.shape):
+        narrow = quantised_product(b, b.inputs["hidden"], table, file, bits=8)
+    else:
+        narrow = b.op("Gemm", b.inputs["hidden"], b.inputs["table"], transB=1)
+    logits = b.cast(narrow, np.float32)
     if cap := float(text.soft_cap):
         logits = b.op("Mul", b.op("Tanh", b.op("Div", logits, cap)), cap)
     return b.finish([cuda.draw(b, logits, text.vocabulary), logits])

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gemkiln.bundle.manifest import Precision
 from gemkiln_export.checkpoint.folder import local_tensors
+from gemkiln_export.graphs.cuda_products import has_fused_kernel
 from gemkiln_export.weights.grid import find_steps
 from gemkiln_export.weights.packing import BLOCK
 
@@ -52,10 +53,14 @@ def _bits(precision: Precision, name: str, *, dense: bool) -> int | None:
     return 4 if in_4_bits.get(precision) else 8
 
 
-def experts_rounded(precision: Precision, name: str, weight: torch.Tensor) -> torch.Tensor:
-    """A CUDA bundle quantises nothing else."""
-    is_quantised = precision != "full" and ".experts." in name
-    return plainly_rounded(precision, name, weight) if is_quantised else weight
+def rounded_for_cuda(
+    precision: Precision, name: str, weight: torch.Tensor, *, dense: bool = False
+) -> torch.Tensor:
+    """A CUDA bundle keeps in bf16 the tower, and any matrix that has no fused kernel."""
+    is_kept = precision == "full" or ".vision_tower." in name
+    if is_kept or not (".experts." in name or has_fused_kernel(weight.shape)):
+        return weight
+    return plainly_rounded(precision, name, weight, dense=dense)
 
 
 def round_to_nearest(weight: torch.Tensor, bits: int) -> torch.Tensor:

@@ -17,8 +17,8 @@ from gemkiln_export.reference import verdict
 from gemkiln_export.reference.replay import Outputs, recorded_outputs, replay
 from gemkiln_export.reference.rounding import (
     Rounding,
-    experts_rounded,
     plainly_rounded,
+    rounded_for_cuda,
     yardstick_precision,
 )
 from gemkiln_export.reference.streamed import streamed_model, unrounded
@@ -84,7 +84,7 @@ def compare(
         dense, stage = not bundle.model.text.experts, "Replaying with plainly rounded weights"
         held_to = yardstick_precision(precision, checkpoint, dense=dense)
         rounded = (
-            replayed(stage, partial(experts_rounded, held_to), torch.bfloat16)
+            replayed(stage, partial(rounded_for_cuda, held_to, dense=dense), torch.bfloat16)
             if target == "cuda"
             else replayed(stage, partial(plainly_rounded, held_to, dense=dense))
         )

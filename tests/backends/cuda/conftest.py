@@ -7,7 +7,11 @@ from tests.support import emulated_gpu, null_cuda
 from tests.support.tools import lacking
 
 # On hardware, a test runs with our kernels, with their bodies, and with CUDA graphs.
-SWITCHES = {"kernels": None, "bodies": "GEMKILN_CUDA_BODIES", "graphs": "GEMKILN_CUDA_GRAPHS"}
+SWITCHES = {
+    "kernels": ("GEMKILN_CUDA_GRAPHS", "0"),
+    "bodies": ("GEMKILN_CUDA_BODIES", "1"),
+    "graphs": ("GEMKILN_CUDA_GRAPHS", "1"),
+}
 
 
 @pytest.fixture
@@ -27,7 +31,7 @@ def real_gpu():
 def any_gpu(request, monkeypatch):
     request.getfixturevalue("real_gpu" if request.param in SWITCHES else "emulated")
     if switch := SWITCHES.get(request.param):
-        monkeypatch.setenv(switch, "1")
+        monkeypatch.setenv(*switch)
     return request.param
 
 

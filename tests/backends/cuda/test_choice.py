@@ -14,7 +14,8 @@ import pytest
 
 from gemkiln import Appliance, BundleError, GemkilnError
 from gemkiln.backends import choice
-from gemkiln.backends.cuda import checks, engine, gpu, selftest
+from gemkiln.backends.cuda import arrays, checks, engine, gpu, selftest, transfers
+from gemkiln.backends.cuda.kernel_choice import OPERATORS
 from gemkiln.backends.cuda.selftest import self_test
 from gemkiln.backends.machine import Memory, measure_memory
 from gemkiln.bundle import manifest
@@ -80,7 +81,7 @@ def test_pull_takes_this_machines_target_and_keeps_targets_apart(
     assert "at q4 for an NVIDIA GPU" in in_process(*pull).stderr
     assert "It is for an NVIDIA GPU" in in_process(*pull, "--target", "cpu", expect=1).stderr
     add = ["export", "mine", "--drafter", drafters()]
-    assert "for its own target" in in_process(*add, "--target", "cpu", expect=1).stderr
+    assert "keeps its own precision, target" in in_process(*add, "--target", "cpu", expect=1).stderr
     in_process(*add)
     with Appliance("mine", context=128) as app:
         assert app.chat(
@@ -110,9 +111,50 @@ def test_a_missing_library_is_named(null_libraries, bundle, tmp_path):
     assert not said.stdout
 
 
-def test_options_that_a_gpu_lacks_are_refused(emulated, bundle, monkeypatch):
-    with pytest.raises(GemkilnError, match="no 8-bit cache on a GPU"):
+def failing(monkeypatch, *names):
+    def verdicts(_, asked):
+        return {name: "it is wrong" if name in names else None for name in asked}
+
+    monkeypatch.setattr(selftest, "self_test", verdicts)
+    monkeypatch.setattr(selftest, "built_kernels", lambda: OPERATORS)
+
+
+@pytest.mark.parametrize(
+    "failed, switch, graphs, fused",
+    [
+        ((), "", True, True),
+        ((), "0", False, True),
+        (("cuda-graphs",), "", False, True),
+        (("cuda-graphs",), "1", True, True),
+        (("Route",), "", False, True),
+        (("fused-products",), "", True, False),
+    ],
+)
+def test_the_self_test_decides_cuda_graphs_and_fused_products(
+    emulated, bundle, monkeypatch, failed, switch, graphs, fused
+):
+    failing(monkeypatch, *failed)
+    monkeypatch.setenv("GEMKILN_CUDA_GRAPHS", switch)
+    with Appliance(bundle, context=128, memory_gb=4) as app:
+        assert (app._plan.cuda_graphs, app._plan.fused_products) == (graphs, fused)
+
+
+@pytest.mark.parametrize(
+    "failed, message",
+    [
+        (["experts-q8"], "experts at q8 failed the self-test .*: it is wrong"),
+        (["fused-products", "plain-products"], "quantised products failed the self-test"),
+        (["8-bit-cache"], "8-bit cache needs .* Leave out cache_bits"),
+        (["SharedAttention"], "8-bit cache needs .* Leave out cache_bits"),
+    ],
+)
+def test_what_has_no_stand_in_stops_the_start(emulated, bundle, monkeypatch, failed, message):
+    failing(monkeypatch, *failed)
+    with pytest.raises(GemkilnError, match=message):
         Appliance(bundle, cache_bits=8)
+
+
+def test_a_switch_that_is_not_understood_is_refused(emulated, bundle, monkeypatch):
     monkeypatch.setenv("GEMKILN_CUDA_GRAPHS", "yes")
     with pytest.raises(GemkilnError, match="Set it to 1 or 0"):
         Appliance(bundle)
@@ -190,29 +232,33 @@ def test_a_failed_start_frees_the_gpu(emulated, bundle, monkeypatch):
     assert not emulated.blocks
 
 
-@pytest.mark.parametrize("name", checks.CHECKS)
+@pytest.mark.parametrize("name", [*checks.CHECKS, selftest.GRAPHS_CHECK])
 def test_the_self_test_passes_the_bodies_and_the_reference_experts(emulated, name, monkeypatch):
-    monkeypatch.setattr(checks, "EXPERTS", 13)  # the reference takes a second for each
+    monkeypatch.setattr(checks.products, "EXPERTS", 13)  # the reference takes a second for each
     assert checks.fault_of(name) is None
+
+
+def test_a_replay_that_keeps_the_captures_inputs_fails_the_self_test(emulated, monkeypatch):
+    fill = arrays.ArrayGroup.fill
+
+    def fill_once(group, tensors):
+        vars(group).setdefault("first", tensors)
+        fill(group, group.first)
+
+    monkeypatch.setattr(arrays.ArrayGroup, "fill", fill_once)
+    assert "is off by" in checks.fault_of(selftest.GRAPHS_CHECK)
 
 
 @pytest.mark.gpu
 def test_this_gpu_passes_the_self_test(real_gpu):
-    assert self_test(real_gpu, list(checks.CHECKS), anew=True) == dict.fromkeys(checks.CHECKS)
+    assert self_test(real_gpu, names := selftest.all_checks(), anew=True) == dict.fromkeys(names)
 
 
 def test_doctor_shows_that_a_gpu_which_computes_nothing_fails_every_check(null_libraries):
     shown = run(*GEMKILN, "doctor", env=null_cuda.environment(null_libraries), expect=1).stdout
     assert re.search(r"GPU +Null A100 \(sm_80\), 40\.0 GB available", shown)
-    assert re.findall(r"Self-test (\S+) +failed: its .* is off by", shown) == list(checks.CHECKS)
-    assert re.findall(r"DiffusionGemma (\w+) +fits", shown) == ["q4", "q8"]
-
-
-def test_experts_that_fail_stop_the_start(emulated, bundle, monkeypatch):
-    faults = dict.fromkeys(checks.CHECKS) | {"experts-q8": "it is wrong"}
-    monkeypatch.setattr(selftest, "self_test", lambda *_: faults)
-    with pytest.raises(GemkilnError, match=r"experts at q8 failed the self-test .*: it is wrong"):
-        Appliance(bundle)
+    assert re.findall(r"Self-test (\S+) +failed: its .* is off by", shown) == selftest.all_checks()
+    assert re.findall(r"DiffusionGemma (\S+) +fits", shown) == ["q4", "q4-small", "q8"]
 
 
 def test_without_built_kernels_the_bodies_run_and_a_warning_says_why(emulated, bundle, monkeypatch):
@@ -264,11 +310,11 @@ def test_a_gpu_that_onnx_runtime_has_no_code_for_is_refused(
         gpu.check_supported(gpu.Gpu("Card", capability, 13_000, integrated=False))
 
 
-def test_a_mapped_table_goes_up_in_pieces_through_ordinary_memory(emulated, monkeypatch, tmp_path):
+def test_a_mapped_table_goes_up_in_pieces_through_pinned_memory(emulated, monkeypatch, tmp_path):
     table = np.memmap(tmp_path / "table", np.float32, "w+", shape=(100, 25))
     table[:] = np.arange(table.size).reshape(table.shape)
     copies, copy = [], emulated.cudaMemcpyAsync
-    monkeypatch.setattr(engine, "UPLOAD_BYTES", 3000)
+    monkeypatch.setattr(transfers, "PINNED_BYTES", 3000)
     monkeypatch.setattr(emulated, "cudaMemcpyAsync", lambda *a: (copies.append(a), copy(*a)))
     with closing(engine.CudaEngine([])) as device:
         kept = device.kept(table)

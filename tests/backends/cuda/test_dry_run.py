@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from benchmarks.cuda_traffic import counted, traffic
 from gemkiln.backends.cuda.kernel_choice import OPERATORS
 from gemkiln.backends.cuda.selftest import built_kernels
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
@@ -52,8 +53,14 @@ def assert_on_the_gpu_and_within_the_plan(report):
 
 @pytest.mark.parametrize("sm", [80, 121])
 def test_every_node_is_on_cuda_and_a_step_copies_little(null_libraries, real_width, sm):
-    report = dry_run(real_width, null_cuda.environment(null_libraries, sm), context=8192)
-    assert {"QMoE", *OPERATORS} <= assert_on_the_gpu_and_within_the_plan(report)
+    environment = null_cuda.environment(null_libraries, sm) | {"GEMKILN_CUDA_GRAPHS": "0"}
+    report = dry_run(real_width, environment, context=8192)
+    figures = counted(report)
+    assert figures["launches_a_layer"] <= 28
+    assert (figures["waits_in_a_step"], figures["uploads_in_a_step"]) == (1, 2)
+    assert figures["waits_in_a_round"] <= 6
+    assert (figures["weights_widened"], figures["timings_while_serving"]) == (0, 0)
+    assert {"QMoE", "MatMulNBits", *OPERATORS} <= assert_on_the_gpu_and_within_the_plan(report)
     assert f"(sm_{sm})" in report["reason"]
     assert report["plan"]["unified"] == (sm == 121)
     heads = {"attend_80", "attend_256", "attend_512"}
@@ -61,13 +68,22 @@ def test_every_node_is_on_cuda_and_a_step_copies_little(null_libraries, real_wid
     assert not report["closed"]["captures"]
     # Each weight went up once, and the warm-up left little for requests to allocate.
     assert report["started"]["to_device"] < 1.01 * report["plan"]["weights"]
-    assert report["closed"]["peak"] - report["started"]["held"] < 0.1 * report["plan"]["buffers"]
+    assert sum(batch["held"] for batch in report["batches"]) < 0.1 * report["plan"]["buffers"]
     # The cache is updated in place: on the device, a canvas moves little but its soft embedding.
     states = 2 * 256 * FULL_SIZE.text.width
     assert all(b["on_device"] < 2 * states * len(b["kinds"]) for b in steps(report, "CanvasPass"))
 
 
-def test_a_start_times_no_expert_tactic_unless_it_is_asked_to(null_libraries, bundles):
+def test_the_26b_moves_no_more_bytes_than_its_targets(tmp_path):
+    bundle = hollow_bundle(tmp_path / "q4", FULL_SIZE, FULL_SIZE_DRAFTER, "q4")
+    figures = traffic(bundle, FULL_SIZE.text, 256)
+    assert 12 < figures["step_gb"] <= 13
+    assert 6.5 < figures["round_gb"] <= 7.5
+
+
+def test_only_a_first_start_times_tactics_unless_the_experts_are_tuned(
+    null_libraries, bundles, own_home
+):
     script = f"""
 from unittest import mock
 from gemkiln import Appliance
@@ -78,12 +94,12 @@ with mock.patch.object(selftest, "self_test", lambda _, names: dict.fromkeys(nam
     Appliance({str(bundles("plain", "q8", "centroids", "cuda"))!r}, "cuda", context=4096)
 print(null_cuda.counts().timings)
 """
-    plain, tuned = (
+    first, later, tuned = (
         int(run(sys.executable, "-c", script, env=environment, cwd=ROOT).stdout)
-        for tune in "01"
+        for tune in "001"
         for environment in [null_cuda.environment(null_libraries) | {"GEMKILN_CUDA_TUNE": tune}]
     )
-    assert plain == 0 < tuned
+    assert first > later == 0 < tuned
 
 
 def test_kernels_that_fail_are_replaced_by_bodies_on_the_gpu(null_libraries, real_width):
@@ -92,20 +108,22 @@ def test_kernels_that_fail_are_replaced_by_bodies_on_the_gpu(null_libraries, rea
     assert not {*OPERATORS} & assert_on_the_gpu_and_within_the_plan(report)
     assert (report["own_kernels"], report["closed"]["captures"]) == ([], 0)
     warnings = report["warnings"].splitlines()
-    assert len(warnings) == 5
+    assert len(warnings) == len(OPERATORS) + 1
     assert "The Sample kernel failed its self-test on the Null A100 (sm_80): it was" in warnings[2]
     assert warnings[-1].startswith("CUDA graphs are off")
 
 
 def test_cuda_graphs_are_captured_once_for_a_shape_and_then_replayed(null_libraries, real_width):
-    environment = null_cuda.environment(null_libraries, 121) | {"GEMKILN_CUDA_GRAPHS": "1"}
-    report = dry_run(real_width, environment, context=8192)
+    environment = null_cuda.environment(null_libraries, 121)
+    report = dry_run(real_width, environment, context=8192, cache_bits=8)
     assert_on_the_gpu_and_within_the_plan(report)
     assert report["closed"]["capture_faults"] == 0
     plain = min(batch["launches"] for batch in report["batches"] if not batch["replays"])
     for kind in ("CanvasPass", "Round"):
-        replayed = [batch for batch in steps(report, kind) if not batch["captures"]]
-        assert len(replayed) > len(steps(report, kind)) / 2
+        # Large batches, and shapes beyond the first 64, rightly run the plain way.
+        alone = [batch for batch in steps(report, kind) if len(batch["kinds"]) == 1]
+        replayed = [batch for batch in alone if not batch["captures"]]
+        assert len(replayed) > len(alone) / 2
         assert all(batch["replays"] and batch["launches"] < plain / 5 for batch in replayed)
 
 
@@ -123,7 +141,8 @@ def test_other_models_and_precisions_run_on_cuda_with_any_mix_of_bodies(
     report = dry_run(bundle, null_cuda.environment(null_libraries, sm), failing, context=4096)
     placed = {name.removeprefix("CUDAExecutionProvider ") for name in report["placed"]}
     assert not [name for name in placed if " " in name]
-    assert placed & {operator, *OPERATORS} == {operator, *OPERATORS} - {*failing}
+    unused = ["SoftEmbedding"] * (precision == "full")
+    assert placed & {operator, *OPERATORS} == {operator, *OPERATORS} - {*failing, *unused}
     assert report["drafted"] > 0
 
 

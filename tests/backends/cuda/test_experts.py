@@ -21,7 +21,7 @@ WEIGHT_ERROR = {"full": 2**-8, "q8": 0.007, "q4": 0.09}
 
 def first_experts(bundle):
     graph = ir.from_proto(onnx.load(bundle / "backbone.onnx")).graph
-    return next(node for node in graph if node.domain == STOCK_DOMAIN)
+    return next(node for node in graph if node.op_type.endswith("MoE"))
 
 
 def on_the_cpu(node, x, logits):

@@ -75,7 +75,7 @@ def test_drafts_have_the_assistants_logits_within_bf16_error(
 
         def watched(rounds, tokens, states, ahead):
             found = step(rounds, tokens, states, ahead)
-            given = as_torch(app.runner._head._table[tokens]), as_torch(states[0])
+            given = as_torch(app.runner._head._table[np.asarray(tokens)]), as_torch(states)
             steps.append((*given, rounds[0].start, seen_by(app, rounds[0]), as_torch(found[1])))
             return found
 

@@ -3,12 +3,15 @@
 import json
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from PIL import Image
 
 from gemkiln import Appliance, GemkilnError, Reply
 from gemkiln.backends.cuda.arrays import DeviceMemory
 from gemkiln.runner.segments import CanvasPass
+from gemkiln.store import starter
+from gemkiln_export.export import export
 from tests.support.scripted import Watched
 from tests.support.tools import in_process
 
@@ -23,8 +26,6 @@ def last(stream):
 
 
 def test_the_starter_answers_every_kind_of_request(any_gpu, monkeypatch):
-    if any_gpu == "emulated":  # nothing is captured there, but tensors take a replay's way
-        monkeypatch.setenv("GEMKILN_CUDA_GRAPHS", "1")
     # So that several canvases need several runs of the head.
     monkeypatch.setattr("gemkiln.scheduler.memory.cuda_plan.SAMPLED_ROWS", 40)
     with Watched("starter", context=512) as app:
@@ -48,6 +49,27 @@ def test_the_starter_answers_every_kind_of_request(any_gpu, monkeypatch):
         schema = {"type": "object", "properties": {"a": {"enum": [7]}}, "required": ["a"]}
         guided = app.chat("Hello", schema=schema | {"additionalProperties": False}, seed=1)
         assert json.loads(guided.text) == {"a": 7}
+
+
+@pytest.mark.parametrize(
+    "precision, cache_bits", [("q4", None), ("q4-small", None), ("q8", None), ("q4", 8)]
+)
+def test_the_starter_answers_at_each_precision(any_gpu, precision, cache_bits, tmp_path):
+    if cache_bits and any_gpu == "bodies":
+        pytest.skip("an 8-bit cache has no body")
+    export(
+        str(starter.CHECKPOINT),
+        tmp_path / "out",
+        precision,
+        target="cuda",
+        drafter=str(starter.DRAFTER_CHECKPOINT),
+    )
+    operators = {node.op_type for node in ir.load(tmp_path / "out/backbone.onnx").graph}
+    assert {"MatMulNBits", "AddNorm", "NormHeads", "GatedGelu", "Route"} <= operators
+    with Appliance(tmp_path / "out", context=256, cache_bits=cache_bits) as app:
+        assert app.chat(COUNT, seed=1).text == COUNTED
+        drafted = app.chat(COUNT, draft_tokens=4, **AR)
+        assert (drafted.text, drafted.stats.acceptance_length > 3) == (COUNTED, True)
 
 
 def test_read_agrees_with_the_cpu(any_gpu, bundles):

@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -42,11 +43,25 @@ class CountingRunner(Runner):
 
     def run(self, segments: Sequence[Segment]) -> list[Outcome]:
         before = null_cuda.counts()
-        outcomes = super().run(segments)
+        with null_cuda.traced() as events:
+            outcomes = super().run(segments)
         pictures = any(getattr(segment, "images", ()) for segment in segments)
         kinds = ["Picture"] * pictures + [type(segment).__name__ for segment in segments]
-        self.batches.append({"kinds": kinds, **asdict(null_cuda.counts() - before)})
+        self.batches.append(
+            {"kinds": kinds, **asdict(null_cuda.counts() - before)} | _summary(events)
+        )
         return outcomes
+
+
+def _summary(events: Sequence[null_cuda.Event]) -> dict[str, int]:
+    """Each layer of the backbone stores its keys once."""
+    launched = [event.detail for event in events if event.kind == "launch"]
+    layers = [place for place, name in enumerate(launched) if name == "store_rows"]
+    return {
+        "launches_a_layer": max((b - a for a, b in pairwise(layers)), default=0),
+        "uploads": sum(event.kind == "upload" for event in events),
+        "widened": sum("Dequantize" in name for name in launched),
+    }
 
 
 class Counting(Appliance):

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,8 @@ class CpuEngine(Engine):
     def kept(self, array: NDArray[Any]) -> Tensor:
         return array
 
-    def placed(self, tensor: Tensor, port: Port) -> Tensor:
-        return np.ascontiguousarray(tensor)
+    def placed(self, feeds: Tensors, ports: Sequence[Port]) -> Tensors:
+        return {port.name: np.ascontiguousarray(feeds[port.name]) for port in ports}
 
     def finite(self, rows: Tensor) -> NDArray[np.bool_]:
         return np.asarray(np.isfinite(rows).all(axis=1))

@@ -3,18 +3,18 @@
 import ctypes
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gemkiln.backends.cuda import gpu
+from gemkiln.backends.cuda.transfers import ON_DEVICE, Transfers
 from gemkiln.backends.tensors import DeviceTensor, RowIndex, Tensor
 from gemkiln.errors import ClosedError
 
-# From cudaMemcpyKind, and a stream that does not wait for the default one.
-TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
+# A stream that does not wait for the default one.
 NON_BLOCKING = 1
 LEAST_BLOCK = 256
 
@@ -28,14 +28,14 @@ class DeviceMemory:
     def __init__(self) -> None:
         stream = ctypes.c_void_p()
         gpu.call("cudaStreamCreateWithFlags", ctypes.byref(stream), NON_BLOCKING)
-        self._stream = stream.value
+        self._stream, self._closed = stream.value or 0, False
+        self._transfers = Transfers(self.stream)
         self._blocks: list[int] = []
         self._spare: defaultdict[int, list[int]] = defaultdict(list)
 
     @property
     def stream(self) -> int:
-        if self._stream is None:
-            raise ClosedError("This Appliance is closed. Open a new one.")
+        self._check_open()
         return self._stream
 
     def empty(
@@ -54,18 +54,31 @@ class DeviceMemory:
         gpu.call("cudaMemsetAsync", array.address, 0, array.nbytes, self.stream)
         return array
 
-    def copy(self, target: int, source: int, size: int, direction: int) -> None:
-        """It waits for an upload too, which could otherwise read its source once that is freed."""
-        if size:
-            gpu.call("cudaMemcpyAsync", target, source, size, direction, self.stream)
-        if direction != ON_DEVICE:
-            gpu.call("cudaStreamSynchronize", self.stream)
+    def write(self, target: "DeviceArray", values: Tensor) -> None:
+        stream = self.stream
+        if not isinstance(values, DeviceTensor):
+            self._transfers.upload(target.address, values)
+        elif target.nbytes:
+            gpu.call(
+                "cudaMemcpyAsync", target.address, values.address, target.nbytes, ON_DEVICE, stream
+            )
+
+    def read(self, sources: Sequence[DeviceTensor]) -> list[NDArray[Any]]:
+        self._check_open()
+        pairs = [(np.empty(source.shape, source.dtype), source.address) for source in sources]
+        self._transfers.download(pairs)
+        return [array for array, _ in pairs]
 
     def close(self) -> None:
-        stream, self._stream = self.stream, None
+        stream, self._closed = self.stream, True
+        self._transfers.close()
         while self._blocks:
             gpu.call("cudaFree", self._blocks.pop())
         gpu.call("cudaStreamDestroy", stream)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("This Appliance is closed. Open a new one.")
 
     def _allocate(self, size: int) -> int:
         address = ctypes.c_void_p()
@@ -120,24 +133,51 @@ class DeviceArray(DeviceTensor):
                 self[own] = values[listed]
             return
         target = self[rows]
-        if isinstance(values, DeviceTensor):
-            source, direction = values.address, ON_DEVICE
-        else:
+        if not isinstance(values, DeviceTensor):
             values = np.ascontiguousarray(values, self.dtype)
-            source, direction = values.ctypes.data, TO_DEVICE
         if (values.shape, values.dtype) != (target.shape, target.dtype):
             raise ValueError(f"{values.dtype}{values.shape} is not {self.dtype}{target.shape}.")
-        self._memory.copy(target.address, source, target.nbytes, direction)
+        self._memory.write(target, values)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: object = None) -> NDArray[Any]:
-        array = np.empty(self.shape, self.dtype)
-        self._memory.copy(array.ctypes.data, self.address, self.nbytes, TO_HOST)
+        [array] = self._memory.read([self])
         return array.astype(dtype or self.dtype, copy=False)
+
+    def viewed_as(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "DeviceArray":
+        return DeviceArray(self._memory, self._lease, self.address, shape, dtype)
 
     def copy(self) -> "DeviceArray":
         twin = self._memory.empty(self.shape, self.dtype)
         twin[:] = self
         return twin
+
+
+class ArrayGroup:
+    """Arrays shaped and typed like some tensors, side by side so that one upload fills all."""
+
+    def __init__(
+        self, memory: DeviceMemory, likes: Mapping[str, Tensor], *, lasting: bool = False
+    ) -> None:
+        self._places, end = {}, 0
+        for name, like in likes.items():
+            size = math.prod(like.shape) * like.dtype.itemsize
+            self._places[name] = slice(end, end + size)
+            end += size + -size % LEAST_BLOCK
+        self._block = memory.empty((end,), np.uint8, lasting=lasting)
+        self.arrays = {
+            name: self._block[self._places[name]].viewed_as(like.shape, like.dtype)
+            for name, like in likes.items()
+        }
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        staged = np.zeros(self._block.shape, np.uint8)
+        for name, place in self._places.items():
+            if not isinstance(tensor := tensors[name], DeviceTensor):
+                staged[place] = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+        self._block[:] = staged
+        for name, array in self.arrays.items():
+            if isinstance(tensors[name], DeviceTensor):
+                array[:] = tensors[name]
 
 
 def _runs(rows: NDArray[np.intp]) -> Iterator[tuple[slice, slice]]:

@@ -12,21 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.backends import library, sessions
-from gemkiln.backends.cuda.arrays import DeviceArray, DeviceMemory
+from gemkiln.backends.cuda.arrays import ArrayGroup, DeviceArray, DeviceMemory
 from gemkiln.backends.cuda.gpu import PROVIDER
-from gemkiln.backends.cuda.replay import ReplayedGraph, uncaptured
+from gemkiln.backends.cuda.replay import ReplayedGraph, configure_run, converted
 from gemkiln.backends.cuda.switches import choose_expert_tactics
 from gemkiln.backends.engine import Engine, Graph
-from gemkiln.backends.runtime_graphs import small_graph
+from gemkiln.backends.runtime_graphs import retyped_graph, small_graph
 from gemkiln.backends.sessions import Session
-from gemkiln.backends.tensors import DTYPES, Tensor, Tensors
+from gemkiln.backends.tensors import DTYPES, DeviceTensor, Tensor, Tensors
 from gemkiln.bundle.contract import Element, Port, Signature
 from gemkiln.bundle.manifest import ADAPTED_GRAPHS
 from gemkiln.errors import GemkilnError
+from gemkiln.paths import home
 
 ERRORS_ONLY = 3
 RELEASE_SECONDS = 0.5
-UPLOAD_BYTES = 64 << 20
+# Among the names of replayed graphs, it stands for all that are given as bytes.
+SMALL_GRAPHS = ""
 
 # For each graph's file, the sizes of its dimensions in each warm-up run.
 WarmUps = Mapping[str, Sequence[Mapping[str, int]]]
@@ -49,11 +51,14 @@ class CudaEngine(Engine):
         kernels: Collection[str],
         replayed: Collection[str] = (),
         warm_ups: WarmUps | None = None,
+        *,
+        fused_products: bool = True,
     ) -> None:
         super().__init__()
         choose_expert_tactics()
-        uncaptured(self.run_options)
+        configure_run(self.run_options)
         self._kernels, self._replayed = kernels, replayed
+        self._fused_products = fused_products
         self._warm_ups = warm_ups or {}
         self._cold: list[tuple[Graph, Mapping[str, int]]] = []
         self._memory = DeviceMemory()
@@ -66,22 +71,26 @@ class CudaEngine(Engine):
         *,
         retyped: bool = False,
     ) -> Graph:
-        name = BASE_GRAPHS.get(graph.name, graph.name) if isinstance(graph, Path) else ""
+        name = BASE_GRAPHS.get(graph.name, graph.name) if isinstance(graph, Path) else SMALL_GRAPHS
         replayed = name in self._replayed
+
+        def create(path: Path) -> Session:
+            source = retyped_graph(path, signature) if retyped else path
+            return self._session(source, replayed, path.parent)
+
         if isinstance(graph, Path):
             with _releasing_pages(graph.parent):
-                session = sessions.open_graph(
-                    graph, signature, lambda path: self._session(path, replayed)
-                )
+                session = sessions.open_graph(graph, signature, create)
         else:
             session = self._session(graph, replayed)
-        kind = ReplayedGraph if replayed else Graph
-        self._graphs.append(opened := kind(self, session, signature, resident or {}))
+        arguments = self, session, signature, resident or {}
+        opened = ReplayedGraph(*arguments, self._memory) if replayed else Graph(*arguments)
+        self._graphs.append(opened)
         self._cold += [(opened, sizes) for sizes in self._warm_ups.get(name, ())]
         return opened
 
     def warm_up(self) -> None:
-        """Takes the workspaces and loads the kernels, so that the first request does not."""
+        """Takes the workspaces, loads the kernels and chooses tactics before the first request."""
         try:
             while self._cold:
                 graph, sizes = self._cold.pop(0)
@@ -105,23 +114,21 @@ class CudaEngine(Engine):
         return self._memory.zeros(shape, DTYPES[element], lasting=True)
 
     def kept(self, array: NDArray[Any]) -> DeviceArray:
-        """It goes up in pieces, each through ordinary memory. One large copy straight from a
-        mapped file is reported to crawl or hang on a DGX Spark.
-        """
         copy = self._memory.empty(array.shape, array.dtype, lasting=True)
-        step = max(1, UPLOAD_BYTES // max(1, array[:1].nbytes))
-        for first in range(0, len(array), step):
-            copy[first : first + step] = array[first : first + step].copy()
+        copy[:] = array
         return copy
 
-    def placed(self, tensor: Tensor, port: Port) -> DeviceArray:
-        if isinstance(tensor, DeviceArray):
-            return tensor
-        # Only activations are converted, so that ONNX Runtime still checks all other types.
-        dtype = DTYPES[port.element] if port.element == Element.BFLOAT16 else tensor.dtype
-        copy = self._memory.empty(tensor.shape, dtype)
-        copy[:] = tensor
-        return copy
+    def placed(self, feeds: Tensors, ports: Sequence[Port]) -> Tensors:
+        given = {port.name: converted(feeds[port.name], port) for port in ports}
+        on_host = {name: t for name, t in given.items() if not isinstance(t, DeviceTensor)}
+        group = ArrayGroup(self._memory, on_host)
+        group.fill(on_host)
+        return given | group.arrays
+
+    def fetched(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        on_device = [tensor for tensor in tensors if isinstance(tensor, DeviceTensor)]
+        read = iter(self._memory.read(on_device) if on_device else ())
+        return [next(read) if isinstance(t, DeviceTensor) else t for t in tensors]
 
     def finite(self, rows: Tensor) -> NDArray[np.bool_]:
         [sums] = self._row_sums.run({"rows": rows})
@@ -147,15 +154,22 @@ class CudaEngine(Engine):
         axes = numpy_helper.from_array(np.array([1]), "axes")
         return self.open(small_graph(nodes, signature, [axes]), signature)
 
-    def _session(self, graph: Path | bytes, replayed: bool) -> Session:
+    def _session(self, graph: Path | bytes, replayed: bool, folder: Path | None = None) -> Session:
         options = sessions.session_options(threads=1)
         for key, value in {
             "session.disable_cpu_ep_fallback": "1",
             # Weights that QMoE has repacked are then freed, where an arena would keep their room.
             "session.use_device_allocator_for_initializers": "1",
             "gemkiln.cuda_operators": ",".join(self._kernels),
+            # Without this, MatMulNBits widens its whole weight to bf16 for each canvas or prompt.
+            "ep.cuda.fpa_intb_gemm": str(int(self._fused_products)),
+            # Its tactics are timed once on a GPU, and only for the rows that a graph really gets.
+            "ep.cuda.gemm_tactic_cache_dir": str(home() / "tactics"),
+            "ep.cuda.fpa_intb_profile_m": "1",
         }.items():
             options.add_session_config_entry(key, value)
+        if folder and isinstance(graph, bytes):
+            options.add_session_config_entry(sessions.WEIGHTS_FOLDER, str(folder))
         if self._kernels:
             options.register_custom_ops_library(library.library_path())
         if "MaskedAttention" not in self._kernels:

@@ -19,7 +19,15 @@ from gemkiln.backends.cuda.switches import tunes_experts
 from gemkiln.bundle.manifest import Precision
 from gemkiln.paths import home
 
-CHECKS_FILE = Path(__file__).with_name("checks.py")
+CHECKS_FOLDER = Path(__file__).with_name("checks")
+# Beside these, each of our kernels has a check of its own name.
+CODES_CHECK, GRAPHS_CHECK = "8-bit-cache", "cuda-graphs"
+FUSED_PRODUCTS_CHECK, PLAIN_PRODUCTS_CHECK = "fused-products", "plain-products"
+EXPERT_CHECKS: dict[Precision, str] = {
+    "q4": "experts-q4",
+    "q8": "experts-q8",
+    "full": "experts-full",
+}
 COMMAND = (sys.executable, "-P", "-m", "gemkiln.backends.cuda.checks")
 # A GPU for which no code was compiled ahead compiles it first.
 PATIENCE_SECONDS = 600
@@ -28,7 +36,8 @@ Faults = dict[str, str | None]
 
 
 def built_kernels() -> tuple[str, ...]:
-    return library.listed_by_library("gemkiln_cuda_operator")
+    """Attention is listed once for each type of cache."""
+    return tuple(dict.fromkeys(library.listed_by_library("gemkiln_cuda_operator")))
 
 
 def kernel_build() -> str:
@@ -39,7 +48,12 @@ def kernel_build() -> str:
 
 
 def experts_check(precision: Precision) -> str:
-    return f"experts-{precision}"
+    return EXPERT_CHECKS["q4" if precision == "q4-small" else precision]
+
+
+def all_checks() -> list[str]:
+    stock = [FUSED_PRODUCTS_CHECK, PLAIN_PRODUCTS_CHECK, *EXPERT_CHECKS.values()]
+    return [*built_kernels(), CODES_CHECK, *stock, GRAPHS_CHECK] if built_kernels() else stock
 
 
 def self_test(gpu: Gpu, names: Sequence[str], *, anew: bool = False) -> Faults:
@@ -81,6 +95,6 @@ def _run_checks(names: Sequence[str]) -> Faults:
 def _record(gpu: Gpu) -> Path:
     """A pass holds for this GPU, driver, ONNX Runtime, expert tactic, kernel build and checks."""
     digest = hashlib.sha256(f"{gpu} {sessions.RUNTIME_VERSION} {tunes_experts()}".encode())
-    for path in (Path(library.library_path()), CHECKS_FILE):
+    for path in (Path(library.library_path()), *sorted(CHECKS_FOLDER.glob("*.py"))):
         digest.update(path.read_bytes())
     return home() / "self-test" / digest.hexdigest()[:16]

@@ -7,6 +7,10 @@ from gemkiln.errors import GemkilnError
 FIXED_TACTIC = "ORT_FORCE_DETERMINISTIC_MOE"
 
 
+def is_set(name: str) -> bool:
+    return bool(os.environ.get(name))
+
+
 def switch(name: str) -> bool:
     if (value := os.environ.get(name) or "0") not in ("0", "1"):
         raise GemkilnError(f"{name}={value} cannot be used. Set it to 1 or 0, or unset it.")

@@ -38,33 +38,36 @@ class AssistantDrafter:
         self._newest[sequence] = start + len(states), states[-1:].copy()
 
     def propose(self, rounds: Sequence[tuple[Round, int]]) -> list[list[int]]:
+        """Each step's tokens and states feed the next on the device. The rounds with most drafts
+        come first, so that those still drafting are always the first rows.
+        """
         drafts: dict[Round, list[int]] = {round_: [] for round_, _ in rounds}
-        states = {}
-        for round_, _ in rounds:
-            newest = self._newest.get(round_.sequence)
-            if newest and newest[0] == round_.start:
-                states[round_] = newest[1]
-        for ahead in range(max((count for _, count in rounds), default=0)):
-            active = [round_ for round_, count in rounds if count > ahead and round_ in states]
-            if not active:
-                break
-            tokens = [(drafts[round_] or [round_.token])[-1] for round_ in active]
-            drawn, _, following = self.step(active, tokens, [states[r] for r in active], ahead)
-            for row, token in enumerate(np.asarray(drawn).tolist()):
-                drafts[active[row]].append(token)
-                states[active[row]] = following[row : row + 1]
+        newest = {round_: self._newest.get(round_.sequence) for round_ in drafts}
+        known = {r: seen[1] for r, seen in newest.items() if seen and seen[0] == r.start}
+        ready = sorted(((r, n) for r, n in rounds if n and r in known), key=lambda each: -each[1])
+        tokens: Tensor = np.array([round_.token for round_, _ in ready], np.int32)
+        states, steps = [known[round_] for round_, _ in ready], []
+        for ahead in range(ready[0][1] if ready else 0):
+            active = [round_ for round_, count in ready if count > ahead]
+            given = self._engine.joined(states)[: len(active)]
+            tokens, _, following = self.step(active, tokens[: len(active)], given, ahead)
+            states = [following]
+            steps.append(tokens)
+        for drawn in self._engine.fetched(steps):
+            for (round_, _), token in zip(ready, drawn.tolist(), strict=False):
+                drafts[round_].append(token)
         return list(drafts.values())
 
     def step(
-        self, rounds: Sequence[Round], tokens: Sequence[int], states: Sequence[Tensor], ahead: int
+        self, rounds: Sequence[Round], tokens: Tensor, states: Tensor, ahead: int
     ) -> list[Tensor]:
         """The drafts, their logits and the next states. The position stays that of the round."""
         positions = np.array([round_.start for round_ in rounds], np.int32)
         draws = [(r.draw_settings, range(r.start + ahead + 1, r.start + ahead + 2)) for r in rounds]
         feeds = {
-            "token_ids": np.array(tokens, np.int32),
+            "token_ids": tokens,
             "positions": positions,
-            "states": self._engine.joined(states),
+            "states": states,
             **draw_feeds(draws, self._vocabulary),
         }
         for kind in self._kinds:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gemkiln.backends.cuda.engine import CudaEngine, WarmUps
-from gemkiln.backends.cuda.kernel_choice import OPERATORS
-from gemkiln.backends.cuda.replay import MOST_CAPTURES
+from gemkiln.backends.cuda.kernel_choice import ATTENTION, OPERATORS
+from gemkiln.backends.cuda.replay import MOST_CAPTURES, MOST_REPLAYED_ROWS
+from gemkiln.backends.cuda.switches import tunes_experts
 from gemkiln.backends.engine import Engine
 from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import EXPERT_BITS, PAGE_TOKENS
@@ -23,7 +24,7 @@ OWN_MEMORY_SHARE = 0.85
 # Sample's body holds several copies of the logits, so it takes few rows at a time.
 SAMPLED_ROWS, BODY_SAMPLED_ROWS = 1024, 32
 # The most that our attention kernel takes from a graph's arena.
-ATTENTION_SCRATCH = 20_000_000
+ATTENTION_SCRATCH = 40_000_000
 BF16_BYTES = 2
 # Stock kernels count a tensor's elements in 32 bits.
 MOST_ELEMENTS = 2**31 - 1
@@ -44,10 +45,13 @@ class CudaPlan(MemoryPlan):
     precision: files.Precision = "q4"
     kernels: tuple[str, ...] = OPERATORS
     unified: bool = False
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
+    fused_products: bool = True
 
     def open_engine(self, threads: int) -> Engine:
-        return CudaEngine(self.kernels, self.replayed, self.warm_ups)
+        return CudaEngine(
+            self.kernels, self.replayed, self.warm_ups, fused_products=self.fused_products
+        )
 
     @property
     def cache_share(self) -> float:
@@ -65,18 +69,17 @@ class CudaPlan(MemoryPlan):
 
     @property
     def warm_ups(self) -> WarmUps:
-        """The largest run comes first, so that the others fit in its workspace. The experts choose
-        their tactics for each power of two of rows.
+        """The largest run comes first, so that the others fit in its workspace. Quantised products
+        choose their tactics for each power of two of rows.
         """
         picture, slots = self.picture_rows, -(-self.context // PAGE_TOKENS)
-        rows = [self.batch_rows, *(1 << n for n in reversed(range(self.batch_rows.bit_length())))]
-        drawn = self._drawn_rows
+        rows, drawn, drafted = map(_halvings, (self.batch_rows, self._drawn_rows, self.slots))
         return {
             files.BACKBONE_FILE: [{"rows": n, "tables": self.slots, "slots": slots} for n in rows],
             files.HEAD_FILE: [{"rows": self.batch_rows, "chosen": self.sampled_rows}],
-            files.NEXT_TOKEN_FILE: [{"rows": drawn, "masks": drawn}],
+            files.NEXT_TOKEN_FILE: [{"rows": n, "masks": n} for n in drawn],
             files.VISION_FILE: [{"patches": self.patches, "tokens": picture}],
-            files.DRAFTER_GRAPH_FILE: [{"rows": self.slots, "slots": slots, "masks": 0}],
+            files.DRAFTER_GRAPH_FILE: [{"rows": n, "slots": slots, "masks": 0} for n in drafted],
         }
 
     @property
@@ -117,14 +120,14 @@ class CudaPlan(MemoryPlan):
 
     @property
     def _backbone(self) -> int:
-        """The experts try their tactics on stand-ins for two gate-and-up stacks."""
+        """Tuned experts try their tactics on stand-ins for two gate-and-up stacks."""
         text = self.model.text
         stack = 2 * text.experts * text.expert_width * text.width * EXPERT_BITS[self.precision] // 8
         experts = text.experts_per_token * (5 * text.width + 8 * text.expert_width)
         dense = 0 if text.experts else 6 * text.mlp_width  # its gate passes through fp32
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
         return (
-            2 * stack
+            2 * stack * tunes_experts()
             + BF16_BYTES * self.batch_rows * (experts + dense + 4 * heads)
             + ATTENTION_SCRATCH
         )
@@ -134,7 +137,9 @@ class CudaPlan(MemoryPlan):
         """In bytes for each logit."""
         sampled = self.sampled_rows * (4 if "Sample" in self.kernels else 38)
         drawn = (self._drawn_rows + self.slots) * (10 if "Draw" in self.kernels else 27)
-        return (sampled + drawn) * self.model.text.vocabulary
+        # The plain product widens the head's whole weight, and the drafter's, which is narrower.
+        widened = 0 if self.fused_products else 2 * BF16_BYTES * self.model.text.width
+        return (sampled + drawn + widened) * self.model.text.vocabulary
 
     @property
     def _tower(self) -> int:
@@ -154,10 +159,15 @@ class CudaPlan(MemoryPlan):
         length = self.model.denoising.canvas_length if self.model.denoising else 1
         # A canvas that waits for its turn keeps its soft embedding, in an array of a full batch.
         rows += max(0, self.slots * length - self.canvas_rows) // 2
-        if self.cuda_graphs:  # an input and an output for each number of rows
-            rounds = self.round_rows * min(self.round_rows, MOST_CAPTURES)
-            rows += (self.canvas_rows**2 // length + rounds) // 2
-        return 4 * (FLOAT_BYTES * (pixels + logits) + BF16_BYTES * rows * text.width)
+        arrays = FLOAT_BYTES * (pixels + logits) + BF16_BYTES * rows * text.width
+        return 4 * arrays + self._replay_buffers
+
+    @property
+    def _replay_buffers(self) -> int:
+        """An input and an output for each number of rows that is captured."""
+        most = min(MOST_REPLAYED_ROWS, max(self.canvas_rows, self.round_rows))
+        rows = sum(range(most + 1)[-MOST_CAPTURES:]) if self.cuda_graphs else 0
+        return 2 * BF16_BYTES * rows * self.model.text.width
 
     @property
     def _attention_bodies(self) -> int:
@@ -183,7 +193,11 @@ class CudaPlan(MemoryPlan):
 
     @property
     def _bodies_can_index(self) -> bool:
-        if {"MaskedAttention", "SharedAttention"} <= {*self.kernels}:
+        if {*ATTENTION} <= {*self.kernels}:
             return True
         per_key = max(self.batch_rows, self._widest_keys)
         return (self._listed_keys + self.batch_rows) * per_key <= MOST_ELEMENTS
+
+
+def _halvings(rows: int) -> list[int]:
+    return [rows, *(1 << power for power in reversed(range(rows.bit_length())))]

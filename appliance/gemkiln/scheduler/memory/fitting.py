@@ -1,6 +1,7 @@
 """Fits a memory plan to the memory that this machine and its GPU have free."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from typing import TypeVar
 
 from rich.filesize import decimal
@@ -9,7 +10,7 @@ from gemkiln.backends.choice import gpu_or_error
 from gemkiln.backends.cuda import gpu as cuda
 from gemkiln.backends.cuda.engine import release_pages
 from gemkiln.backends.cuda.gpu import Gpu, NoGpuError
-from gemkiln.backends.cuda.kernel_choice import sound_kernels, uses_cuda_graphs
+from gemkiln.backends.cuda.kernel_choice import choose_kernels
 from gemkiln.backends.machine import Memory, measure_memory
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
@@ -66,15 +67,16 @@ def fitted_plan(
     manifest, given = bundle.manifest, int(memory_gb * 1e9) if memory_gb else None
     plan = least_plan(bundle.model, manifest.size, manifest.precision, manifest.target)
     plan = replace(plan, chunk_tokens=chunk_tokens)
+    plan = replace(plan, cache_element=contract.Element.INT8) if cache_bits else plan
     if not isinstance(plan, CudaPlan):
-        plan = replace(plan, cache_element=contract.Element.INT8) if cache_bits else plan
         available = given or measure_memory().available
         return _preparing(plan, available - plan.weights).fitted(available, context, slots)
-    if cache_bits:
-        raise GemkilnError("There is no 8-bit cache on a GPU. Leave out cache_bits.")
-    gpu, experts = cuda.find_gpu(), manifest.precision if bundle.model.text.experts else None
+    gpu, has_experts = cuda.find_gpu(), bool(bundle.model.text.experts)
+    choose = partial(
+        choose_kernels, gpu, manifest.precision, has_experts=has_experts, has_codes=bool(cache_bits)
+    )
     # Asking for its memory would take such a GPU, and lock the self-test's process out.
-    tested = sound_kernels(gpu, experts) if gpu.exclusive else None
+    tested = choose() if gpu.exclusive else None
     release_pages(bundle.folder)  # before the cache is allocated
     plan, memory = _on_gpu(plan, gpu, given)
     available = given or memory.available
@@ -84,6 +86,5 @@ def fitted_plan(
             f"Beside the GPU's memory, this model needs {decimal(plan.host)} of the system's, and "
             f"{decimal(host)} is available. Close other programs."
         )
-    kernels = sound_kernels(gpu, experts) if tested is None else tested
-    plan = replace(plan, kernels=kernels, cuda_graphs=uses_cuda_graphs(kernels))
+    plan = replace(plan, **asdict(tested or choose()))
     return plan.fitted(available, context, slots)

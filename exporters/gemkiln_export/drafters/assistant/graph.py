@@ -28,9 +28,7 @@ def build_assistant(
     file: WeightFile,
     embedding: ir.ExternalTensor,
 ) -> bytes:
-    """`embedding` is the target's table. A draft cannot change the text, so on the CPU
-    q4 is int4 all over.
-    """
+    """`embedding` is the target's table. A draft cannot change the text, so q4 is int4 all over."""
     cache = contract.cache_element(precision, target)
     b = ModelBuilder("drafter", contract.assistant(text, drafter, cache, target))
     dense = Format.INT4 if precision in ("q4", "q4-small") else Format.INT8
@@ -59,7 +57,7 @@ def build_assistant(
     logits = _logits(c, x, drafter)
     drawn = c.draw(logits, text.vocabulary)
     states = c.linear(x, c.take("post_projection.weight", text.width, drafter.width))
-    return b.finish([drawn, logits, states])
+    return c.finish([drawn, logits, states])
 
 
 def _logits(c: Components, x: ir.Value, drafter: Assistant) -> ir.Value:

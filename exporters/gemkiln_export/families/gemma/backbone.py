@@ -46,7 +46,7 @@ def build_backbone(lowering: Lowering, embedding: ir.ExternalTensor) -> bytes:
         x = b.op("Add", x, fed)
         x = b.op("Mul", x, b.op("Gather", _layer_scalars(c, index), row_kinds))
     hidden = c.norm(x, f"{c.names.text}.norm")
-    return b.finish([hidden, *([b.op("Concat", *routes, axis=0)] if routes else []), *caches])
+    return c.finish([hidden, *([b.op("Concat", *routes, axis=0)] if routes else []), *caches])
 
 
 def _embed(c: Components, model: Model, table: ir.ExternalTensor, row_kinds: ir.Value) -> ir.Value:

@@ -42,7 +42,7 @@ def build_vision(lowering: Lowering) -> bytes:
     soft_tokens = c.linear(
         c.norm(c.narrowed(_pool(c, c.widened(x), vision))), projection, exact=True
     )
-    return b.finish([soft_tokens])
+    return c.finish([soft_tokens])
 
 
 def _embed(c: Components, vision: VisionModel) -> ir.Value:
