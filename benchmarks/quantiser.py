@@ -1,4 +1,4 @@
-"""What our quantiser costs a real trained model, beside plain rounding, and after NVFP4 or FP8.
+"""What our quantiser costs a trained model, beside plain rounding and after each release format.
 
 Every MLP matrix of a Llama-style model is quantised and decoded again. All else stays in fp32.
 """
@@ -6,6 +6,7 @@ Every MLP matrix of a Llama-style model is quantised and decoded again. All else
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -18,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gemkiln_export.reference.rounding import round_to_nearest
 from gemkiln_export.weights.packing import BLOCK
-from gemkiln_export.weights.quantize import importance_after, quantize_int4, quantize_int8
+from gemkiln_export.weights.quantize import Floats, importance_after, quantize, quantize_int4
 
 WINDOW = 512
 
@@ -26,18 +27,29 @@ WINDOW = 512
 RoundTrip = Callable[[Tensor, Tensor | None], Tensor]
 
 
-def our_int4(weight: Tensor, norm: Tensor | None) -> Tensor:
-    importance = None
-    if norm is not None:
-        each = torch.from_numpy(importance_after(norm.numpy())).expand_as(weight)
-        importance = each.reshape(-1, BLOCK).T.numpy()
-    codes, scales = quantize_int4(weight.reshape(-1, BLOCK).T.contiguous().numpy(), importance)
+def ours(bits: int, weight: Tensor, norm: Tensor | None, steps: Tensor | None = None) -> Tensor:
+    stated = None if steps is None else steps.float().flatten().numpy()
+    codes, scales = quantize(_blocks(weight), bits, _importance(weight, norm), stated)
     return torch.from_numpy(codes * scales).T.reshape(weight.shape)
 
 
-def our_int8(weight: Tensor, norm: Tensor | None) -> Tensor:
-    codes, scales = quantize_int8(weight.reshape(-1, BLOCK).T.contiguous().numpy())
+our_int4, our_int8 = partial(ours, 4), partial(ours, 8)
+
+
+def searched_int4(weight: Tensor, norm: Tensor | None) -> Tensor:
+    """Our search for scales, with no regard for a grid that the weights already lie on."""
+    codes, scales = quantize_int4(_blocks(weight), _importance(weight, norm))
     return torch.from_numpy(codes * scales).T.reshape(weight.shape)
+
+
+def _blocks(weight: Tensor) -> Floats:
+    return weight.reshape(-1, BLOCK).T.contiguous().numpy()
+
+
+def _importance(weight: Tensor, norm: Tensor | None) -> Floats | None:
+    if norm is None:
+        return None
+    return _blocks(torch.from_numpy(importance_after(norm.numpy())).expand_as(weight))
 
 
 def nearest_of_16(weight: Tensor, norm: Tensor | None) -> Tensor:
@@ -60,12 +72,31 @@ def released(preset: str, then: RoundTrip = lambda weight, _: weight) -> RoundTr
     return round_trip
 
 
+def int4_release(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """What compressed-tensors decodes it as, and its scales. Both are in bf16, like the model."""
+    settings = preset_name_to_scheme("W4A16", ["Linear"]).weights
+    settings.group_size, weight = BLOCK, weight.bfloat16()
+    groups = weight.unflatten(1, (-1, BLOCK))
+    scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), settings)
+    return fake_quantize(weight, scale, zero, settings).float(), scale
+
+
+def with_its_scales(weight: Tensor, norm: Tensor | None) -> Tensor:
+    decoded, scales = int4_release(weight)
+    return our_int4(decoded, norm, scales)
+
+
 ROUND_TRIPS: dict[str, RoundTrip] = {
     "Unquantised": lambda weight, _: weight,
     "int4, nearest of 15 levels": lambda weight, _: round_to_nearest(weight, 4),
     "int4, nearest of 16 levels": nearest_of_16,
     "int4, gemkiln": our_int4,
     "int8, gemkiln": our_int8,
+    "int4 release": lambda weight, _: int4_release(weight)[0],
+    "int4 release, codes kept": with_its_scales,
+    "int4 release in bf16, grid recognised": lambda w, norm: our_int4(int4_release(w)[0], norm),
+    "int4 release, searched again": lambda w, norm: searched_int4(int4_release(w)[0], norm),
+    "FP8": released("FP8_DYNAMIC"),
     "FP8, then int4": released("FP8_DYNAMIC", our_int4),
     "NVFP4": released("NVFP4"),
     "NVFP4, then int4": released("NVFP4", our_int4),
