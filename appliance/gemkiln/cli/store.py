@@ -31,7 +31,8 @@ def models(as_json: JsonOption = False) -> None:
                 entry["precision"] or "",
                 entry["target"] or "",
                 decimal(entry["size"]) if entry["size"] else "",
-                entry["source"] or notes[entry["state"]],
+                (entry["source"] or notes[entry["state"]])
+                + (f" with the adapter {entry['adapter']}" if "adapter" in entry else ""),
             ]
             for entry in entries
         ]

@@ -29,6 +29,7 @@ def _bundle(folder: Path, name: str, default: str | Path) -> dict[str, Any]:
     except (BundleError, OSError):
         return _entry(name, "unreadable", default=chosen)
     facts = manifest.model_dump(include={"precision", "target"})
+    facts |= {"adapter": manifest.adapter.source.name} if manifest.adapter else {}
     return _entry(
         name, "ready", default=chosen, size=manifest.size, source=manifest.source.name, **facts
     )

@@ -18,8 +18,8 @@ def adapters(checkpoints, tmp_path_factory):
 
 @pytest.fixture
 def adapted(bundles, adapters, tmp_path):
-    def bundle(kind="both", geometry="plain", precision="full", target="cpu"):
-        base = bundles(geometry, precision, None, target)
+    def bundle(kind="both", geometry="plain", precision="full", target="cpu", drafter=None):
+        base = bundles(geometry, precision, drafter, target)
         folder = shutil.copytree(base, tmp_path / f"{kind}-{precision}-{target}")
         add_adapter(folder, find_adapter(str(adapters(kind, geometry))))
         return folder

@@ -15,9 +15,10 @@ from gemkiln import Appliance, ExportError, Step
 from gemkiln.bundle.manifest import ADAPTER_FILES
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.add_adapter import adapter_size, add_adapter, find_adapter
-from tests.support import emulated_gpu
+from tests.support import emulated_gpu, null_cuda
 from tests.support.adapters import save_adapter
-from tests.support.tools import ROOT, in_process
+from tests.support.null_cuda.dry_run import dry_run
+from tests.support.tools import ROOT, in_process, lacking
 
 
 @pytest.fixture
@@ -81,6 +82,12 @@ def test_a_second_bundle_shares_the_files_and_outlives_the_first(
     assert entropies(bundle) != entropies(tuned) == due
     shutil.rmtree(bundle)
     assert entropies(tuned) == due
+
+
+def test_a_stored_model_takes_one_by_name_and_is_listed_with_it(bundle, adapters, own_home):
+    shutil.move(bundle, own_home / "models/mine")
+    in_process("export", "mine", "--adapter", adapters())
+    assert f"with the adapter {adapters()}" in in_process("models").stdout
 
 
 def test_files_that_cannot_be_linked_are_copied(bundle, adapters, tmp_path, monkeypatch, caplog):
@@ -155,3 +162,17 @@ def test_an_untrained_adapter_is_warned_of_and_changes_nothing(bundle, checkpoin
     idle = save_adapter(checkpoints("plain"), tmp_path / "idle", "everything", trained=False)
     assert "changes nothing" in in_process("export", bundle, "--adapter", idle).stderr
     assert entropies(bundle) == untuned
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("geometry", ["plain", "gemma4-plain"])
+def test_every_node_is_on_the_real_cuda_provider(adapted, tmp_path, geometry):
+    if not (null_cuda.HEADERS / "cuda_runtime_api.h").exists():
+        lacking(f"{null_cuda.HEADERS} (set CUDA_HOME)")
+    environment = null_cuda.environment(null_cuda.build(tmp_path)) | {"GEMKILN_CUDA_GRAPHS": "1"}
+    report = dry_run(adapted("everything", geometry, "q4", "cuda", "plain"), environment, context=4096)
+    providers, operators = zip(*map(str.split, report["placed"]), strict=True)
+    assert set(providers) == {"CUDAExecutionProvider"}
+    assert not [name for name in operators if name.startswith("Memcpy")]
+    assert report["closed"]["captures"] > 0
+    assert report["closed"]["capture_faults"] == 0
