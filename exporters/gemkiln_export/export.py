@@ -1,5 +1,6 @@
 """Writes the bundle of a checkpoint that is on disk, or can be put there whole."""
 
+import logging
 from pathlib import Path
 
 from gemkiln.bundle.manifest import Manifest, Precision, Target
@@ -9,6 +10,7 @@ from gemkiln_export.adapters.checkpoint import Adapter
 from gemkiln_export.adapters.plan import plan_adapter
 from gemkiln_export.add_adapter import adapter_size, find_adapter
 from gemkiln_export.add_drafter import find_drafter, with_drafter
+from gemkiln_export.checkpoint.decoding import ROUNDS_TWICE, Decoded
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.disk import require_space, require_vacant, same_disk, staged
 from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, check_fit
@@ -50,6 +52,9 @@ def export(
     assistant = None if drafter is None else find_drafter(drafter)
     lora = None if adapter is None else find_adapter(adapter)
     checkpoint = read_checkpoint(*locate(source, require_room), template=template)
+    tensors = checkpoint.tensors
+    if precision.startswith("q4") and isinstance(tensors, Decoded) and tensors.is_nvfp4:
+        logging.getLogger("gemkiln").warning("Warning: %s. Prefer --precision q8.", ROUNDS_TWICE)
     return write_bundle(checkpoint, destination, precision, on_progress, assistant, target, lora)
 
 

@@ -105,6 +105,11 @@ def fit(adapter: Adapter, model: Model) -> dict[str, AdaptedWeight]:
         name, kinds = common_name(names, update.target) or ("", EVERY_ROW)
         if name.startswith("vision.") and not model.vision:
             continue  # a bundle that reads only text never runs the tower
+        if not name and not update.target.startswith("model."):
+            raise ExportError(
+                f"The adapter {adapter.source.name} adapts {update.target}, so PEFT was given only "
+                "a part of the model. Give PEFT the whole, and choose parts with target_modules."
+            )
         if name not in weights:
             raise _misfit(adapter, f"adapts {update.target}, and this model has no such matrix")
         *stack, outputs, inputs = weights[name].shape

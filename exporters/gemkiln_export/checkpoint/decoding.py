@@ -23,6 +23,7 @@ EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 UNUSED = ("input_scale", "input_global_scale", "weight_shape")
 FP4_GROUP, INT4_GROUP = 16, 32
 CODES_IN_WORD = 8
+ROUNDS_TWICE = "NVFP4 lies on another grid than q4, so q4 rounds it twice and doubles its error"
 _E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 # The two weights in each byte, low nibble first.
 FP4_PAIRS = np.stack([_E2M1[np.arange(256) & 15], _E2M1[np.arange(256) >> 4]], axis=1)

@@ -13,6 +13,7 @@ from gemkiln_export.checkpoint.schemes import check_scheme
 from gemkiln_export.checkpoint.tensors import (
     ADAPTER_CONFIG_FILE,
     Tensors,
+    adapter_as_model,
     find_places,
     local_shards,
 )
@@ -39,13 +40,6 @@ def refuse_gguf(name: str, files: Iterable[str]) -> None:
             f"{name} is in GGUF format, which gemkiln does not read. Export the safetensors "
             "checkpoint that it was made from, such as google/diffusiongemma-26B-A4B-it."
         )
-
-
-def adapter_as_model(name: str) -> ExportError:
-    return ExportError(
-        f"{name} is an adapter. Name its base model, and give it as --adapter; "
-        "or pull it, which finds its base."
-    )
 
 
 def check_layout(folder: Path, name: str, check_kind: CheckKind) -> None:

@@ -107,10 +107,19 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
+def adapter_as_model(name: str) -> ExportError:
+    return ExportError(
+        f"{name} is an adapter. Name its base model, and give it as --adapter; "
+        "or pull it, which finds its base."
+    )
+
+
 def local_shards(folder: Path) -> dict[Path, int]:
     """A whole checkpoint's shards, with their sizes."""
     paths = [folder / name for name in shard_names(folder)]
     if not ((folder / SINGLE_FILE).exists() or (folder / INDEX_FILE).exists()):
+        if (folder / ADAPTER_CONFIG_FILE).exists():  # it may have a config.json too
+            raise adapter_as_model(str(folder))
         raise ExportError(
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. "
             "Download the whole checkpoint in safetensors format."

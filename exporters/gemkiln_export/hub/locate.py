@@ -15,6 +15,7 @@ from gemkiln.errors import ExportError
 from gemkiln.paths import user_path
 from gemkiln_export.checkpoint.folder import CheckKind, check_layout, refuse_gguf
 from gemkiln_export.checkpoint.schemes import SETTINGS
+from gemkiln_export.checkpoint.tensors import ADAPTER_CONFIG_FILE, adapter_as_model
 from gemkiln_export.disk import require_space
 from gemkiln_export.families import family_in
 from gemkiln_export.hub.names import HUB_ID
@@ -56,7 +57,9 @@ def _download(repo: str, before_download: BeforeDownload, check_kind: CheckKind)
     # The config comes first, to refuse the wrong model before its weights are fetched.
     folder = Path(snapshot(list(SETTINGS)))
     if not (folder / "config.json").exists():
-        refuse_gguf(repo, huggingface_hub.list_repo_files(repo))
+        refuse_gguf(repo, listed := huggingface_hub.list_repo_files(repo))
+        if ADAPTER_CONFIG_FILE in listed:
+            raise adapter_as_model(repo)
         raise ExportError(f"{repo} has no config.json. Name a whole checkpoint.")
     check_layout(folder, repo, check_kind)
     try:

@@ -6,14 +6,12 @@ from pathlib import Path
 from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.scheduler.memory.fitting import least_plan, room_for
 from gemkiln.store.names import unfinished_pull
-from gemkiln_export.checkpoint.decoding import Decoded
+from gemkiln_export.checkpoint.decoding import ROUNDS_TWICE, Decoded
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.disk import free_space
 from gemkiln_export.plan import plan_bundle
 from gemkiln_export.pull.journal import read_journal
 from gemkiln_export.pull.schedule import SPARE_BYTES
-
-ROUNDS_TWICE = "NVFP4 lies on another grid than q4, so q4 rounds it twice and doubles its error"
 
 
 def usual_precision(checkpoint: Checkpoint, target: Target, destination: Path) -> Precision:

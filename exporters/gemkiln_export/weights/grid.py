@@ -3,6 +3,7 @@
 Each column of a `[32, blocks]` array is one block.
 """
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,10 +31,21 @@ def find_steps(blocks: Floats) -> Floats | None:
         scaled = unit[:, likely] * largest
         fits = _is_whole(scaled)
         codes, found = np.rint(scaled[:, fits]), likely[fits]
-        # A least-squares fit averages the weights' own rounding away.
-        fitted = (codes * blocks[:, found]).sum(axis=0) / np.square(codes).sum(axis=0)
+        fitted = _fitted(codes, blocks[:, found])
         steps[found] = fitted if largest == 8 else np.abs(fitted)  # only -8 fixes the sign
     return steps
+
+
+def _fitted(codes: Floats, blocks: Floats) -> Floats:
+    """The scale in bf16 that gives a block's very weights, or else the least-squares one."""
+    fitted = np.asarray((codes * blocks).sum(axis=0) / np.square(codes).sum(axis=0), np.float32)
+    # The weights' own rounding can move the fit to a neighbour of the scale that made them.
+    nearest = fitted.astype(ml_dtypes.bfloat16).view(np.int16)
+    for offset in (-1, 1, 0):
+        scales = (nearest + offset).view(ml_dtypes.bfloat16).astype(np.float32)
+        is_exact = ((codes * scales).astype(ml_dtypes.bfloat16) == blocks).all(axis=0)
+        fitted[is_exact] = scales[is_exact]
+    return fitted
 
 
 def _by_peak(blocks: Floats) -> Floats:

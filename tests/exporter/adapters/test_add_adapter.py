@@ -170,7 +170,9 @@ def test_every_node_is_on_the_real_cuda_provider(adapted, tmp_path, geometry):
     if not (null_cuda.HEADERS / "cuda_runtime_api.h").exists():
         lacking(f"{null_cuda.HEADERS} (set CUDA_HOME)")
     environment = null_cuda.environment(null_cuda.build(tmp_path)) | {"GEMKILN_CUDA_GRAPHS": "1"}
-    report = dry_run(adapted("everything", geometry, "q4", "cuda", "plain"), environment, context=4096)
+    report = dry_run(
+        adapted("everything", geometry, "q4", "cuda", "plain"), environment, context=4096
+    )
     providers, operators = zip(*map(str.split, report["placed"]), strict=True)
     assert set(providers) == {"CUDAExecutionProvider"}
     assert not [name for name in operators if name.startswith("Memcpy")]

@@ -74,6 +74,10 @@ def test_settings(refused, copy, settings, message):
         (lambda t: t.pop(f"{QUERY}.lora_B.weight"), "no matrix of floats .*lora_B"),
         (lambda t: t[f"{QUERY}.lora_A.weight"].fill_(float("nan")), "lora_A.weight holds NaN"),
         (lambda t: t.update({f"{QUERY}.gain": t[f"{QUERY}.lora_A.weight"] + 1}), "more than LoRA"),
+        (
+            lambda t: t.update({k.replace(".model.decoder", ""): t.pop(k) for k in [*t]}),
+            "only a part",
+        ),
         (lambda t: t.clear(), "holds no tensors"),
     ],
 )
@@ -122,6 +126,9 @@ def test_mistakes_on_the_command_line_name_their_remedy(
     assert "takes no adapter" in refusal("export", "starter", *flag)
     assert "Name it with --adapter" in refusal("verify", tuned, *against)
     assert "has no adapter" in refusal("verify", bundles(), *against, *flag)
+    with_config = shutil.copytree(adapters(), tmp_path / "with config")
+    shutil.copy(checkpoints("plain") / "config.json", with_config)
+    assert "give it as --adapter" in refusal("export", with_config, "-o", tmp_path / "new")
     both = shutil.copytree(checkpoints("plain"), tmp_path / "both")
     shutil.copytree(adapters(), both, dirs_exist_ok=True)
     assert "name that with --adapter" in refusal("export", both, "-o", tmp_path / "new")

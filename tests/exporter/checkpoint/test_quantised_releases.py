@@ -45,9 +45,12 @@ def test_every_tensor_decodes_as_in_compressed_tensors(releases, checkpoints, re
 
 
 @pytest.mark.parametrize("release, precision", [("nvfp4-redhat", "q4"), ("fp8-redhat", "full")])
-def test_a_release_gives_the_bundle_of_its_decoded_weights(releases, tmp_path, release, precision):
+def test_a_release_gives_the_bundle_of_its_decoded_weights(
+    releases, tmp_path, caplog, release, precision
+):
     one, other = (export(str(f), tmp_path / f.name, precision) for f in releases(release))
     assert one.files == other.files
+    assert caplog.text.count("rounds it twice") == (precision == "q4")
 
 
 @pytest.mark.parametrize(

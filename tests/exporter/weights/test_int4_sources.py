@@ -98,6 +98,24 @@ def test_cuda_keeps_a_releases_codes(releases, tmp_path, geometry):
         )
 
 
+def test_a_release_in_16_bits_gives_the_bundle_of_the_packed_one(releases, tmp_path):
+    packed, decoded = (
+        export(str(folder), tmp_path / folder.name, "q4") for folder in releases("wide")
+    )
+    assert packed.files == decoded.files
+
+
+def test_on_cuda_it_gives_the_same_codes(releases, tmp_path):
+    """The router's scale is multiplied in first there, which can move a scale's last bit."""
+    for folder in releases("wide"):
+        export(str(folder), tmp_path / folder.name, "q4", target="cuda")
+    packed, decoded = (weights_of(tmp_path / folder.name) for folder in releases("wide"))
+    for stack in ("experts.gate_up_proj", "experts.down_proj"):
+        np.testing.assert_array_equal(packed(f"{stack}.codes"), decoded(f"{stack}.codes"))
+        scales = (stored(f"{stack}.scales").astype(np.float32) for stored in (packed, decoded))
+        np.testing.assert_allclose(*scales, rtol=2**-7)
+
+
 @pytest.mark.parametrize("source", [0, 1], ids=["packed", "in 16 bits"])
 def test_verify_holds_such_a_bundle_to_q8s_limit(releases, tmp_path, source):
     folder = releases("wide")[source]
