@@ -23,7 +23,7 @@ endif()
 add_library(kernels OBJECT
   cpu/attention.cc cpu/draw.cc cpu/experts.cc cpu/heads.cc cpu/linear.cc cpu/logits.cc
   cpu/low_rank.cc
-  cpu/sample.cc cpu/screen.cc cpu/shortcuts.cc cpu/soft_embedding.cc simd/dispatch.cc simd/scalar.cc)
+  cpu/next_token.cc cpu/sample.cc cpu/screen.cc cpu/shortcuts.cc cpu/soft_embedding.cc simd/dispatch.cc simd/scalar.cc)
 target_include_directories(kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 
 function(add_instruction_set source)
@@ -36,6 +36,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(simd/avx2.cc -mavx2 -mfma)
   add_instruction_set(simd/avx512_bw.cc ${avx512})
   add_instruction_set(simd/avx512.cc ${avx512} -mavx512vnni)
+  add_instruction_set(simd/avx512_words.cc ${avx512} -mavx512vnni)
   add_instruction_set(simd/avx512_bf16.cc ${avx512} -mavx512vnni -mavx512bf16)
   include(CheckCXXSourceCompiles)
   check_cxx_source_compiles("int main() { asm(\"{vex} vpdpbusd %ymm0, %ymm1, %ymm2\"); }" AVX_VNNI)

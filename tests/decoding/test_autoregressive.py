@@ -77,7 +77,7 @@ def test_gemma4s_greedy_text_and_logits_are_those_of_generate(
     )
     assert reply.token_ids == theirs.sequences[0, len(reply.prompt_ids) :].tolist()
     assert len(set(reply.token_ids)) > 3
-    ours = np.concatenate([found[1] for found in logits])
+    ours = np.stack([row for found in logits for row in found[1](slice(None))])
     np.testing.assert_allclose(ours, torch.cat(theirs.logits), atol=2e-3)
 
 

@@ -10,6 +10,7 @@
 #include "cpu/attention.h"
 #include "cpu/draw.h"
 #include "cpu/experts.h"
+#include "cpu/next_token.h"
 #include "cpu/sample.h"
 #include "simd/bf16.h"
 #include "simd/dispatch.h"
@@ -148,6 +149,30 @@ Floats check_next_token(const Machine& machine) {
   return all;
 }
 
+// The table is its screen's own values, in bf16.
+Floats check_screened_draw(const Machine& machine) {
+  constexpr int kRows = 35, kTokens = 2001, kWidth = 75, kBlocks = divide_up(kWidth, kBlock);
+  const auto screen = random_blocks<4>(divide_up(kTokens, kPanel) * kBlocks);
+  std::vector<Bf16> table(kTokens * kWidth);
+  for (int token = 0; token < kTokens; ++token) {
+    for (int i = 0, column = token % kPanel; i < kWidth; ++i) {
+      const WeightBlock<4>& block = screen[token / kPanel * kBlocks + i / kBlock];
+      const int code = block.codes[i % kBlock / 4][column % 16 * 4 + i % 4] >> column / 16 * 4 & 15;
+      table[token * kWidth + i] = round_to<Bf16>((code - 8) * to_float(block.scales[column]));
+    }
+  }
+  const Floats temperature(kRows, 0.8f), top_p(kRows, 0.9f);
+  std::vector<int32_t> top_k(kRows), drawn(kRows);
+  for (int row = 0; row < kRows; row += 2) top_k[row] = 20;
+  const std::vector<int32_t> allowed(kRows * divide_up(kTokens, 32), -0x5A5A5A5A);
+  const std::vector<uint64_t> counters(kRows, 1 << 16);
+  draw_screened(machine, normal(kRows * kWidth, 3).data(), kRows,
+                {table.data(), true, kTokens, kWidth, screen.data()}, 30,
+                {temperature.data(), top_k.data(), top_p.data(), counters.data(), allowed.data()},
+                drawn.data());
+  return {drawn.begin(), drawn.end()};
+}
+
 struct Check {
   const char* name;
   Floats (*run)(const Machine&);
@@ -171,7 +196,8 @@ constexpr Check kChecks[] = {
      1e-3f,
      {.int8_head = true, .sparse_embedding = true}},
     {"sample, in pairs", check_sample<Bf16>, 2e-3f, {.bf16_head = true, .bf16_embedding = true}},
-    {"attention, in pairs", check_attention<Bf16>, 3e-2f, {.bf16_attention = true}},
+    {"attention, in words", check_attention<Bf16>, 1e-2f, {.int16_canvas = true}},
+    {"screened draw", check_screened_draw, 0, {.int4_head = true}},
     {"sample fp32", check_sample<float>, 1e-4f},
     {"next token bf16", check_next_token<Bf16>, 1e-4f},
     {"next token fp32", check_next_token<float>, 1e-4f},
@@ -193,13 +219,15 @@ int fewest_tasks(int threads) {
   const Kernels kernels = scalar_kernels();
   const Machine machine{
       kernels, [&](int count, const Task&) { fewest = std::min(fewest, count); }, {}, threads};
-  linear(machine, nullptr, kRows, kWidth, {nullptr, Format::kBf16, 4, kPanels}, 128, nullptr);
+  const Floats x(kRows * kWidth, 1);
+  linear(machine, x.data(), kRows, kWidth, {nullptr, Format::kBf16, 4, kPanels}, 128, nullptr);
   for (const auto [experts, top_k, blocks] : {std::array{1, 1, 66}, std::array{128, 8, 22}}) {
     std::vector<Choice> choices(kRows * top_k);
     for (size_t i = 0; i < choices.size(); ++i) choices[i] = {int(i % experts), 1};
     const Matrix gate_up{nullptr, Format::kInt4, 2 * blocks, kPanels},
         down{nullptr, Format::kInt4, kPanels, blocks};
-    mix_experts(machine, nullptr, kRows, kWidth, {gate_up, down, experts}, choices, top_k, nullptr);
+    mix_experts(machine, x.data(), kRows, kWidth, {gate_up, down, experts}, choices, top_k,
+                nullptr);
   }
   return fewest;
 }

@@ -74,22 +74,42 @@ def test_the_kernel_is_masked_softmax_attention(instruction_set, dtype, shape):
 
 
 @pytest.mark.parametrize("shape", [(4, 2, 256), (8, 1, 512), (3, 3, 72), (2, 1, 7), (1, 1, 40)])
-def test_bf16_products_only_round_the_queries_and_the_weights(shape):
+def test_16_bit_integers_err_less_than_the_caches_rounding_and_only_in_a_canvas(shape):
     batch = Batch(*shape, BF16)
-    mixed, _ = batch.run(shortcuts="bf16_attention")
-    if instruction_sets()[0] == "avx512-bf16":
-        batch.queries = batch.queries.astype(BF16).astype(np.float32)
-    error = mixed - batch.expected()[0]
-    # Each weight is within 2^-8 of its value, and so is their total.
-    assert np.abs(error).max() <= 2**-7 * np.abs(batch.fresh).max()
-    assert np.linalg.norm(error) <= 2**-9 * np.linalg.norm(mixed)
+    (mixed, _), (plain, _) = batch.run(shortcuts="int16_canvas"), batch.run()
+    unrounded, _ = Batch(*shape, np.float32).run()
+    ours, caches = (np.linalg.norm((x - plain)[100:170]) for x in (mixed, unrounded))
+    assert ours < caches / 4
+    changed = np.flatnonzero((mixed != plain).any(axis=1)).tolist()
+    assert changed == ([*range(100, 170)] if "avx512" in instruction_sets() else [])
 
 
-def test_with_bf16_products_a_nan_reaches_only_the_rows_that_see_it():
+@pytest.mark.parametrize("part", [0, 1], ids=["key", "value"])
+def test_in_16_bit_integers_a_nan_reaches_only_the_rows_that_see_it(part):
     batch = Batch(2, 1, 8, BF16)
-    batch.fresh[0, 120] = np.nan
-    mixed, _ = batch.run(shortcuts="bf16_attention")
+    batch.fresh[part, 120] = np.nan
+    mixed, _ = batch.run(shortcuts="int16_canvas")
     assert np.flatnonzero(np.isnan(mixed).any(axis=1)).tolist() == [*range(100, 170)]
+
+
+@pytest.mark.parametrize("sharpness", [0, 1, 30])
+def test_the_towers_attention_is_within_its_bound_on_any_number_of_threads(sharpness):
+    random, rows = np.random.default_rng(0), 333
+    queries, keys, values = random.standard_normal((3, rows, 2, 72), np.float32)
+    values[..., 5] *= 100  # an outlier channel must not cost the others their bits
+    caches = [np.zeros((0, 2, 72, PAGE), BF16), np.zeros((0, 2, PAGE, 72), BF16)]
+    data = [np.zeros((1, 0), np.int32), *np.zeros((3, rows), np.int32)]
+    visible = np.tile(np.int32([0, 0, 0, rows]), (rows, 1))
+    inputs = [queries * np.float32(sharpness / 72**0.5), keys, values, *caches, *data, visible]
+
+    def run(**options):
+        return run_operator("MaskedAttention", inputs, [np.float32, BF16, BF16], **options)[0]
+
+    exact, quick = run(), run(shortcuts="int16_tower")
+    channels = np.linalg.norm(values.reshape(rows, -1), axis=0)
+    assert (np.linalg.norm(quick - exact, axis=0) <= 2**-9 * channels).all()
+    assert (quick != exact).any() == ("avx512" in instruction_sets())
+    np.testing.assert_array_equal(run(shortcuts="int16_tower", threads=1), quick)
 
 
 def in_8_bits(x):
@@ -135,7 +155,7 @@ def test_the_standard_body_is_the_same_function(dtype):
 
 
 @pytest.mark.parametrize(
-    "dtype, shortcuts", [(np.float32, "none"), (BF16, "none"), (BF16, "bf16_attention")]
+    "dtype, shortcuts", [(np.float32, "none"), (BF16, "none"), (BF16, "int16_canvas")]
 )
 @pytest.mark.parametrize("cut", [1, 27, 28, 40])
 def test_rows_are_bitwise_the_same_in_any_chunking(instruction_set, dtype, shortcuts, cut):

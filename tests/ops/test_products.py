@@ -117,3 +117,19 @@ def test_nan_router_logits_choose_real_experts_and_spoil_the_row():
     mixed, chosen = mixture.run()
     assert set(chosen.flat) <= set(range(6))
     assert np.isnan(mixed).all(axis=1).tolist() == [False, True, False]
+
+
+@formats
+def test_rows_of_zeros_give_zeros_and_leave_the_others_as_they_were(form):
+    mixture, unread = Mixture(form, rows=150), np.arange(150) % 7 != 3
+
+    def outputs():
+        one = [mixture.x, mixture.gate_up[:1], mixture.down[:1]]
+        [dense] = run_operator("GatedMlp", one, [np.float32])
+        return np.hstack([mixture.run()[0], dense, linear(mixture.x, mixture.gate_up[0], 100)])
+
+    whole = outputs()
+    mixture.x[unread] = 0
+    np.testing.assert_array_equal(outputs(), np.where(unread[:, None], 0, whole))
+    mixture.x[:] = 0
+    assert not outputs().any()

@@ -6,9 +6,14 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from gemkiln.bundle.contract import DROPPED_MASS
 from gemkiln.runner import noise
+from gemkiln_export.weights.packing import Format, pack
 from tests.support.operators import BF16, run_operator
 
 USUAL_SHORTCUTS = ""
+
+
+def screen_of(table):
+    return pack(table.astype(np.float32), Format.INT4)
 
 
 def sample(hidden, table, *, cap=30.0, bf16=0, counters=None, kernels=True, threads=2, **given):
@@ -27,6 +32,8 @@ def sample(hidden, table, *, cap=30.0, bf16=0, counters=None, kernels=True, thre
         counters = noise.counters(1, "draw", 1, range(rows))
     inputs = [hidden, table, column("temperature"), column("draw"), column("top_k", np.int32)]
     inputs += [column("top_p"), counters, column("dropped")]
+    if table.dtype == BF16 and given.get("screened", True) and kernels:
+        inputs.append(screen_of(table))
     types = [np.int32, np.int32, np.float32, np.float32]
     return run_operator("Sample", inputs, types, soft_cap=cap, allow_bf16=bf16, **options)
 
@@ -83,7 +90,8 @@ def awkward_problem(tokens):
 
 
 @pytest.mark.parametrize(
-    "shortcuts", ["int8_head", "bf16_head", "sparse_embedding", "bf16_embedding", USUAL_SHORTCUTS]
+    "shortcuts",
+    ["int4_head", "int8_head", "bf16_head", "sparse_embedding", "bf16_embedding", USUAL_SHORTCUTS],
 )
 def test_a_shortcut_keeps_entropy_and_soft_embedding_within_one_percent(instruction_set, shortcuts):
     hidden, table, temperature = awkward_problem(20_001)
@@ -97,6 +105,17 @@ def test_a_shortcut_keeps_entropy_and_soft_embedding_within_one_percent(instruct
     assert errors.max() <= 0.01
     taken = instruction_set == "avx512-bf16" or not shortcuts.startswith("bf16")
     assert errors.any() == taken
+
+
+@pytest.mark.parametrize("given", [{"screened": False}, {"draw": 1.5}], ids=str)
+def test_without_a_screen_or_for_a_hot_draw_the_head_starts_in_int8(given):
+    hidden, table = problem(9, 9000, 54, BF16)
+    usual, in_int8 = (
+        sample(hidden, table, bf16=1, shortcuts=s, **given)
+        for s in ("int4_head,int8_head", "int8_head")
+    )
+    np.testing.assert_array_equal(usual[2], in_int8[2])
+    assert (sample(hidden, table, bf16=1, shortcuts="int4_head,int8_head")[2] != in_int8[2]).any()
 
 
 def test_an_unknown_shortcut_is_refused():

@@ -29,9 +29,8 @@ def run_operator(
     for output, dtype in zip(outputs, output_types, strict=True):
         output.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
     builder.graph.outputs.extend(outputs)
-    model = ir.Model(
-        builder.graph, ir_version=IR_VERSION, functions=[attention_body(), sample_body()]
-    )
+    bodies = [attention_body(), sample_body(screened=name == "Sample" and len(inputs) > 8)]
+    model = ir.Model(builder.graph, ir_version=IR_VERSION, functions=bodies)
     with mock.patch.dict(os.environ, GEMKILN_SHORTCUTS=shortcuts):
         session = create_session(
             ir.to_proto(model).SerializeToString(), threads=threads, kernels=kernels

@@ -205,6 +205,18 @@ def next_token(text: TextModel, table: Element, target: Target = "cpu") -> Signa
     )
 
 
+def screen_port(text: TextModel) -> Port:
+    """Panels of 32 tokens by blocks of 32 inputs. A block has int4 codes and 32 bf16 scales."""
+    panels, blocks = -(-text.vocabulary // 32), -(-text.width // 32)
+    return Port("screen", Element.UINT8, (panels, blocks, 32 * 32 // 2 + 32 * 2))
+
+
+def screened_draw(text: TextModel) -> Signature:
+    hidden, table, *settings = next_token(text, Element.BFLOAT16).inputs
+    drawn, _ = _drawn_ports(text.vocabulary)
+    return Signature((hidden, table, screen_port(text), *settings), (drawn,))
+
+
 def shared_cache(text: TextModel, kind: LayerKind, cache: Element) -> tuple[Port, Port]:
     index = text.last_layer(kind)
     return cache_ports(index, text.layers[index], cache)

@@ -81,6 +81,7 @@ class Recorder(Appliance):
 
 
 class _RecordingRunner(Runner):
+    skips_unread_rows = False  # the reference follows every row's routes
     encoded: list[States]
     passes: list[States]
 

@@ -1,6 +1,6 @@
 """From final states to the tokens that follow them, in left-to-right decoding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from gemkiln.backends.runtime_graphs import small_graph
 from gemkiln.backends.tensors import Tensor, Tensors, host_rows
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.manifest import NEXT_TOKEN_FILE
+from gemkiln.bundle.manifest import NEXT_TOKEN_FILE, SCREEN_FILE
 from gemkiln.runner import noise
 from gemkiln.runner.segments import DrawSettings
 
@@ -22,6 +22,8 @@ ROWS_AT_ONCE = 16
 
 # A way of drawing, and the positions of the tokens to be drawn that way.
 DrawPositions = Sequence[tuple[DrawSettings, range]]
+# Gives some rows' exact, soft-capped logits, which may be computed only as they are read.
+LogitsOf = Callable[[slice], Iterator[NDArray[np.float32]]]
 
 
 def draw_feeds(draws: DrawPositions, vocabulary: int) -> dict[str, NDArray[Any]]:
@@ -38,37 +40,59 @@ def draw_feeds(draws: DrawPositions, vocabulary: int) -> dict[str, NDArray[Any]]
 
 
 class NextTokenHead:
-    """It is given the table as it was at load, since the bundle's files may have changed by now."""
+    """The embedding table and its screen are mapped at load, since their files may change later."""
 
     def __init__(self, bundle: Bundle, engine: Engine, shared: Tensors) -> None:
-        self._text, self._engine, self._shared = bundle.model.text, engine, shared
+        self._text, self._engine, self._shared = bundle.model.text, engine, dict(shared)
         self._signature = contract.next_token(self._text, bundle.embedding_element, engine.target)
         self._graph: Graph | None = None
+        self._screened_graph: Graph | None = None
         if NEXT_TOKEN_FILE in bundle.manifest.files:
             self._graph = engine.open(bundle.folder / NEXT_TOKEN_FILE, self._signature, shared)
+        if SCREEN_FILE in bundle.manifest.files:
+            shape = tuple(map(int, contract.screen_port(self._text).shape))
+            screen = np.memmap(bundle.folder / SCREEN_FILE, np.uint8, "r", shape=shape)
+            self._shared["screen"] = engine.kept(screen)
 
     def draw(
         self,
         states: Sequence[Tensor],
         draws: DrawPositions,
         allowed: NDArray[np.int32] | None = None,
-    ) -> tuple[list[int], Tensor]:
-        """The token after each row of the states, and the soft-capped logits it was drawn from."""
-        feeds = {"hidden": self._engine.joined(states), **draw_feeds(draws, self._text.vocabulary)}
+    ) -> tuple[list[int], LogitsOf]:
+        """The token after each row of the states. A screen spares it most of the table."""
+        hidden = self._engine.joined(states)
+        feeds = {"hidden": hidden, **draw_feeds(draws, self._text.vocabulary)}
         if allowed is not None:
             feeds["allowed"] = allowed
-        self._graph = self._graph or self._made_graph()
-        drawn, logits = self._graph.run(feeds)
-        return np.asarray(drawn).tolist(), logits
+        if "screen" not in self._shared:
+            drawn, logits = self._run_exactly(feeds)
+            return np.asarray(drawn).tolist(), lambda rows: host_rows(logits[rows])
+        self._screened_graph = self._screened_graph or self._made_screened_graph()
+        [drawn] = self._screened_graph.run(feeds)
+        return np.asarray(drawn).tolist(), lambda rows: self.logits(hidden[rows])
 
     def logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
         """Of each state in turn. They are computed a few rows at a time, as they are asked for."""
         for first in range(0, len(hidden), ROWS_AT_ONCE):
             rows = hidden[first : first + ROWS_AT_ONCE]
-            yield from host_rows(self.draw([rows], [(GREEDY, range(len(rows)))])[1])
+            feeds = draw_feeds([(GREEDY, range(len(rows)))], self._text.vocabulary)
+            yield from host_rows(self._run_exactly({"hidden": rows, **feeds})[1])
 
     def close(self) -> None:
         del self._shared
+
+    def _run_exactly(self, feeds: Tensors) -> list[Tensor]:
+        self._graph = self._graph or self._made_graph()
+        return self._graph.run(feeds)
+
+    def _made_screened_graph(self) -> Graph:
+        from onnx.helper import make_node
+
+        signature, cap = contract.screened_draw(self._text), float(self._text.soft_cap)
+        inputs = [port.name for port in signature.inputs]
+        node = make_node("ScreenedDraw", inputs, ["drawn"], domain=contract.DOMAIN, soft_cap=cap)
+        return self._engine.open(small_graph([node], signature), signature, self._shared)
 
     def _made_graph(self) -> Graph:
         """The CPU's is not exported, so that a bundle of any format version has this mode."""

@@ -48,6 +48,8 @@ def _rows(segment: Rows, sequence: int, first_row: int, text: TextModel) -> RowD
         "writes": np.full(count, not is_canvas, np.int32),
     }
     if isinstance(segment, Chunk):
+        if segment.last_only:
+            rows["writes"][:-1] = contract.WRITES_ONLY
         for span in segment.images:
             rows["row_kinds"][span.start - segment.start : span.end - segment.start] = RowKind.IMAGE
     for kind in text.kinds:

@@ -51,6 +51,8 @@ class RunnerPlan(Protocol):
 
 
 class Runner:
+    skips_unread_rows = True
+
     def __init__(self, bundle: Bundle, plan: RunnerPlan, threads: int) -> None:
         self._model = bundle.model
         self._engine = engine = plan.open_engine(threads)
@@ -86,7 +88,7 @@ class Runner:
     def run(self, segments: Sequence[Segment]) -> list[Outcome]:
         """Runs all segments as one batch, and returns the outcome of each."""
         batch = self.speculation.draft(segments)
-        hidden = self.run_backbone(batch).hidden
+        hidden = self.run_backbone(list(map(self._narrowed, segments, batch))).hidden
         firsts = first_rows(batch)
         spans = list(map(slice, firsts, [*firsts[1:], None]))
         states = [hidden[span] for span in spans]
@@ -144,6 +146,13 @@ class Runner:
         self.speculation.close()
         self._engine.close()
         del self._pictures, self._cache
+
+    def _narrowed(self, segment: Segment, rows: Rows) -> Rows:
+        """Of a prompt's chunk, only a drafter reads a final state, and only the last."""
+        skips = self.skips_unread_rows and self._engine.target == "cpu"
+        if skips and isinstance(segment, Chunk) and not segment.wants_logits:
+            return replace(segment, last_only=True)
+        return rows
 
     def _vectors(self, segments: Sequence[Rows]) -> Tensor:
         shape = (sum(len(s.ids) for s in segments), self._model.text.width)

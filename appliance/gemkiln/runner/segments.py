@@ -20,6 +20,8 @@ class Chunk:
     ids: NDArray[np.int32]
     images: tuple[ImageSpan, ...] = ()
     wants_logits: bool = False
+    # Only the last row's final state is read, so the last layer may skip the others.
+    last_only: bool = False
 
     @property
     def written_end(self) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gemkiln.backends.tensors import Tensor, host_rows
+from gemkiln.backends.tensors import Tensor
 from gemkiln.runner.draft_planner import DraftPlanner, offers
 from gemkiln.runner.drafters.drafter import Drafter, FreeDrafter
 from gemkiln.runner.drafters.forced import ForcedDrafter
@@ -124,19 +124,19 @@ class Speculation:
             for index, round_ in rounds.items()
         ]
         hidden = [states[index] for index in rounds]
-        drawn, logits = self._head.draw(hidden, draws, self._allowed(rounds, states))
+        drawn, logits_of = self._head.draw(hidden, draws, self._allowed(rounds, states))
         outcomes, first = {}, 0
         for index, round_ in rounds.items():
             _, *drafts = batch[index].ids.tolist()
             if round_.redraw:
-                rows = host_rows(logits[first : first + len(drafts) + 1])
+                rows = logits_of(slice(first, first + len(drafts) + 1))
                 own = round_.redraw(drafts, rows, self._masks.get(round_))
                 drawn[first : first + len(own)] = own
             wrong = (n for n, draft in enumerate(drafts) if draft != drawn[first + n])
             count = 1 + next(wrong, len(drafts))
             kept, sound = slice(first, first + count), bool(finite[index][:count].all())
             outcomes[index] = RoundResult(
-                drawn[kept], self._drafted[round_], sound, host_rows(logits[kept])
+                drawn[kept], self._drafted[round_], sound, logits_of(kept)
             )
             first += len(drafts) + 1
         self._drafted, self._masks = {}, {}  # or they would keep finished requests alive

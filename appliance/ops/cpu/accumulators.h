@@ -1,4 +1,4 @@
-// Attention's online softmax over tiles of keys: in fp32, or with bf16 dot products.
+// Attention's online softmax over tiles of keys, in fp32.
 //
 // A key that a query does not see adds an exact zero, so its result is the same in any company.
 #pragma once
@@ -40,61 +40,25 @@ struct Queries {
   }
 };
 
-// What both kinds of arithmetic keep for their queries.
-class Accumulator {
+class FloatAccumulator {
  public:
-  void finish(float* out) const {
-    for (int q = 0; q < count_; ++q) {
-      const float total = std::accumulate(softmax_[q].totals, std::end(softmax_[q].totals), 0.0f);
-      kernels_.scale(sums_ + q * stride_, stride_, total == 0 ? 0 : 1 / total);
-      std::copy_n(sums_ + q * stride_, size_, out + own_.offset(q));
-    }
-  }
-
- protected:
-  static_assert(kPage == kStrip, "a tile of keys is one strip");
-
-  Accumulator(const Kernels& kernels, const Queries& queries)
+  FloatAccumulator(const Kernels& kernels, const Queries& queries)
       : kernels_(kernels),
         own_(queries),
         size_(queries.shape.size),
         count_(queries.count),
         stride_(round_up(size_, kPairLanes)),
-        softmax_(count_, {{}, -INFINITY, 0, 0}) {
+        softmax_(count_, {{}, -INFINITY, 0, 0}),
+        queries_(count_),
+        weights_(count_) {
     thread_local Scratch scratch;
-    sums_ = scratch.take<float>(count_ * (stride_ + kPage));
+    const int panel = kPanel * std::max(size_, kPage);
+    sums_ = scratch.take<float>(count_ * (stride_ + kPage + size_) + panel);
     scores_ = sums_ + count_ * stride_;
+    wide_ = scores_ + count_ * kPage;
     std::fill_n(sums_, count_ * stride_, 0.0f);
-  }
-
-  // Weighs the `index`th page of the keys that `select` picks for each row.
-  template <typename T>
-  void weigh(Weigh<T>* kernel, int index, Span select(const Visible&), T* weights) {
-    for (int row = 0, q = 0; row < own_.row_count; ++row) {
-      const Span seen = select(own_.rows.visible[own_.first_row + row]).within_page(index);
-      for (int i = 0; i < own_.group; ++i, ++q) {
-        softmax_[q].begin = seen.begin;
-        softmax_[q].end = seen.end;
-      }
-    }
-    kernel(scores_, count_, softmax_.data(), sums_, stride_, weights);
-  }
-
-  const Kernels& kernels_;
-  const Queries own_;
-  const int size_, count_, stride_;
-  std::vector<RunningSoftmax> softmax_;
-  float *sums_, *scores_;
-};
-
-class FloatAccumulator : public Accumulator {
- public:
-  FloatAccumulator(const Kernels& kernels, const Queries& queries)
-      : Accumulator(kernels, queries), queries_(count_), weights_(count_) {
-    thread_local Scratch scratch;
-    wide_ = scratch.take<float>(kPanel * std::max(size_, kPage) + count_ * size_);
     // Rows of the batch lie a power of two apart, and in place would evict each other.
-    float* copy = wide_ + kPanel * std::max(size_, kPage);
+    float* copy = wide_ + panel;
     for (int q = 0; q < count_; ++q, copy += size_) {
       std::copy_n(own_.rows.queries + own_.offset(q), size_, copy);
       queries_[q] = copy;
@@ -114,7 +78,7 @@ class FloatAccumulator : public Accumulator {
     for (int key = used.begin / kPanel * kPanel; key < used.end; key += kPanel) {
       multiply(queries_, tile.keys + key, kPage, size_, kPanel, scores_ + key, kPage, false);
     }
-    weigh(kernels_.weigh, index, select, scores_);
+    weigh(index, select);
     for (int q = 0; q < count_; ++q) weights_[q] = scores_ + q * kPage + used.begin;
     for (int column = 0; column < size_; column += kPanel) {
       multiply(weights_, values + column, size_, depth, std::min(kPanel, size_ - column),
@@ -122,7 +86,29 @@ class FloatAccumulator : public Accumulator {
     }
   }
 
+  void finish(float* out) const {
+    for (int q = 0; q < count_; ++q) {
+      const float total = std::accumulate(softmax_[q].totals, std::end(softmax_[q].totals), 0.0f);
+      kernels_.scale(sums_ + q * stride_, stride_, total == 0 ? 0 : 1 / total);
+      std::copy_n(sums_ + q * stride_, size_, out + own_.offset(q));
+    }
+  }
+
  private:
+  static_assert(kPage == kStrip, "a tile of keys is one strip");
+
+  // Weighs the `index`th page of the keys that `select` picks for each row.
+  void weigh(int index, Span select(const Visible&)) {
+    for (int row = 0, q = 0; row < own_.row_count; ++row) {
+      const Span seen = select(own_.rows.visible[own_.first_row + row]).within_page(index);
+      for (int i = 0; i < own_.group; ++i, ++q) {
+        softmax_[q].begin = seen.begin;
+        softmax_[q].end = seen.end;
+      }
+    }
+    kernels_.weigh(scores_, count_, softmax_.data(), sums_, stride_, scores_);
+  }
+
   // The products walk a tile in strides, so with few queries they would wait on memory. These are
   // reads in order, since a processor may drop a burst of prefetches.
   template <typename T>
@@ -144,40 +130,12 @@ class FloatAccumulator : public Accumulator {
     product(rows.data(), count_, wide_, kPanel, depth, out, out_stride, accumulate);
   }
 
+  const Kernels& kernels_;
+  const Queries own_;
+  const int size_, count_, stride_;
+  std::vector<RunningSoftmax> softmax_;
   std::vector<const float*> queries_, weights_;
-  float* wide_;
-};
-
-// Queries and softmax weights are rounded to bf16. Pairs of keys lie on even positions.
-class PairAccumulator : public Accumulator {
- public:
-  PairAccumulator(const Kernels& kernels, const Queries& queries)
-      : Accumulator(kernels, queries), depth_(round_up(size_, 2)) {
-    thread_local Scratch scratch;
-    strips_ = scratch.take<Bf16>(kPage * stride_ + count_ * (kPage + depth_));
-    weights_ = strips_ + kPage * stride_;
-    queries_ = weights_ + count_ * kPage;
-    for (int q = 0; q < count_; ++q) {
-      queries_[(q + 1) * depth_ - 1] = {};
-      kernels.pairs->narrow(own_.rows.queries + own_.offset(q), size_, queries_ + q * depth_);
-    }
-  }
-
-  void add(const Tile<Bf16>& tile, int index, Span all, Span select(const Visible&)) {
-    const PairKernels& pairs = *kernels_.pairs;
-    pairs.interleave(tile.keys, kPage, 0, size_, kPage, strips_);
-    pairs.product(queries_, depth_, count_, strips_, depth_, kPage, scores_, kPage, false);
-    weigh(pairs.weigh, index, select, weights_);
-    const Span used = all.within_page(index);
-    const int first = used.begin / 2 * 2;
-    pairs.interleave(tile.values, size_, used.begin, used.end, size_, strips_);
-    pairs.product(weights_ + first, kPage, count_, strips_, round_up(used.end, 2) - first, stride_,
-                  sums_, stride_, true);
-  }
-
- private:
-  const int depth_;
-  Bf16 *strips_, *weights_, *queries_;
+  float *sums_, *scores_, *wide_;
 };
 
 }  // namespace gemkiln

@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "cpu/accumulators.h"
+#include "cpu/word_accumulator.h"
 
 namespace gemkiln {
 namespace {
@@ -20,9 +20,16 @@ Span batch_keys(const Visible& visible) { return {0, visible.batch_end - visible
 struct Run {
   int first, count;
   Span cached, batch;
+  bool in_words;
 };
 
-std::vector<Run> find_runs(const AttentionRows& rows, int limit) {
+// The most rows of a run in each arithmetic. With none in words, all rows are in fp32.
+struct RunLimits {
+  int floats, words;
+};
+
+// Rows in words share their rounded values, so a run of them must see exactly the same keys.
+std::vector<Run> find_runs(const AttentionRows& rows, RunLimits limits) {
   std::vector<Run> runs;
   for (int row = 0; row < rows.count; ++row) {
     const Visible& visible = rows.visible[row];
@@ -30,11 +37,14 @@ std::vector<Run> find_runs(const AttentionRows& rows, int limit) {
         visible.batch_end > rows.count) {
       throw std::invalid_argument("row " + std::to_string(row) + " has a range out of bounds");
     }
-    if (row == 0 || runs.back().count == limit || rows.sequences[row] != rows.sequences[row - 1] ||
+    const bool in_words = limits.words && !rows.writes[row] && !batch_keys(visible).empty();
+    if (row == 0 || runs.back().count == (in_words ? limits.words : limits.floats) ||
+        in_words != runs.back().in_words || (in_words && visible != rows.visible[row - 1]) ||
+        rows.sequences[row] != rows.sequences[row - 1] ||
         visible.batch_begin != rows.visible[row - 1].batch_begin ||
         visible.cache_begin > rows.visible[row - 1].cache_end ||
         visible.cache_end < rows.visible[row - 1].cache_begin) {
-      runs.push_back({row, 0, {}, {}});
+      runs.push_back({row, 0, {}, {}, in_words});
     }
     ++runs.back().count;
     runs.back().cached.cover(cached_keys(visible));
@@ -100,26 +110,35 @@ class BatchPages {
   std::map<int, int> first_page_;
 };
 
-// Each task takes the queries of one run on one key head through every tile that they see.
+// Takes the queries of one run on one key head through every tile that they see.
 template <typename Sums, typename T, typename Element>
-void mix(const Machine& machine, const AttentionRows& rows, const std::vector<Run>& runs,
+void mix(const Kernels& kernels, const AttentionRows& rows, const Run& run, int head,
          const PagedCache<T>& cache, const BatchPages<Element>& batch, float* out) {
   const HeadShape& shape = batch.pages.shape;
   const Pages<T> cached{cache.keys, cache.values, shape};
-  machine.parallel(runs.size() * shape.kv_heads, [&](int task) {
-    const Run& run = runs[task % runs.size()];
-    const int head = task / runs.size();
-    Sums sums(machine.kernels, {rows, shape, run.first, run.count, head});
-    for (int index = run.cached.begin / kPage; index * kPage < run.cached.end; ++index) {
-      const size_t page = page_at(cache, rows.sequences[run.first], index * kPage);
-      sums.add(cached.tile(page, head), index, run.cached, cached_keys);
-    }
-    const int first_page = batch.first_page(rows.visible[run.first].batch_begin);
-    for (int index = 0; index * kPage < run.batch.end; ++index) {
-      sums.add(batch.pages.tile(first_page + index, head), index, run.batch, batch_keys);
-    }
-    sums.finish(out);
-  });
+  Sums sums(kernels, {rows, shape, run.first, run.count, head});
+  for (int index = run.cached.begin / kPage; index * kPage < run.cached.end; ++index) {
+    const size_t page = page_at(cache, rows.sequences[run.first], index * kPage);
+    sums.add(cached.tile(page, head), index, run.cached, cached_keys);
+  }
+  const int first_page = batch.first_page(rows.visible[run.first].batch_begin);
+  for (int index = 0; index * kPage < run.batch.end; ++index) {
+    sums.add(batch.pages.tile(first_page + index, head), index, run.batch, batch_keys);
+  }
+  sums.finish(out);
+}
+
+template <typename T>
+RunLimits run_limits(const Machine& machine, int rows, const HeadShape& shape,
+                     const PagedCache<T>& cache) {
+  const int group = shape.heads / shape.kv_heads;
+  const auto limit = [&](int most, int least) {
+    return std::max(1, machine.piece(rows * group, shape.kv_heads, most, least) / group);
+  };
+  // Only the vision tower has no cache at all.
+  const bool wanted = cache.pages ? machine.shortcuts.int16_canvas : machine.shortcuts.int16_tower;
+  const bool in_words = wanted && machine.kernels.words && std::is_same_v<T, Bf16>;
+  return {limit(kQueriesPerTask, 16), in_words ? limit(kWordQueriesPerTask, kStrip) : 0};
 }
 
 }  // namespace
@@ -127,9 +146,7 @@ void mix(const Machine& machine, const AttentionRows& rows, const std::vector<Ru
 template <typename T>
 void attend(const Machine& machine, const AttentionRows& rows, const HeadShape& shape,
             const PagedCache<T>& cache, float* out) {
-  const int group = shape.heads / shape.kv_heads;
-  const int queries = machine.piece(rows.count * group, shape.kv_heads, kQueriesPerTask, 16);
-  const std::vector<Run> runs = find_runs(rows, std::max(1, queries / group));
+  const std::vector<Run> runs = find_runs(rows, run_limits(machine, rows.count, shape, cache));
   const Pages<T> cached{cache.keys, cache.values, shape};
   // Neighbouring rows share the cache lines of transposed keys, so a task takes many of one head.
   const int height = machine.piece(rows.count, shape.kv_heads, kPage, kPage / 2);
@@ -144,12 +161,15 @@ void attend(const Machine& machine, const AttentionRows& rows, const HeadShape& 
   });
   using Element = typename Pages<T>::Element;
   const BatchPages<Element> batch(machine, rows, shape, runs);
-  if constexpr (std::is_same_v<T, Bf16>) {
-    if (machine.shortcuts.bf16_attention && machine.kernels.pairs) {
-      return mix<PairAccumulator>(machine, rows, runs, cache, batch, out);
+  machine.parallel(runs.size() * shape.kv_heads, [&](int task) {
+    const Run& run = runs[task % runs.size()];
+    const int head = task / runs.size();
+    if constexpr (std::is_same_v<T, Bf16>) {
+      if (run.in_words)
+        return mix<WordAccumulator>(machine.kernels, rows, run, head, cache, batch, out);
     }
-  }
-  mix<FloatAccumulator>(machine, rows, runs, cache, batch, out);
+    mix<FloatAccumulator>(machine.kernels, rows, run, head, cache, batch, out);
+  });
 }
 
 template void attend(const Machine&, const AttentionRows&, const HeadShape&,

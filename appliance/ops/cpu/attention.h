@@ -9,6 +9,8 @@ namespace gemkiln {
 struct Visible {
   int32_t cache_begin, cache_end;  // positions in its sequence
   int32_t batch_begin, batch_end;  // rows of this batch
+
+  bool operator==(const Visible&) const = default;
 };
 
 struct AttentionRows {

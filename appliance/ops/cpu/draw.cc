@@ -17,14 +17,13 @@ float reached_by(const Weights& weights, size_t count) {
 }
 
 // The search for a threshold passes 31 times over these, which are usually few.
-Weights from_floor(const Weights& weights, float floor) {
-  thread_local Scratch scratch;
-  Weights kept{scratch.take<float>(weights.count), 0, {}};
-  for (int token = 0; token < weights.count; ++token) {
-    kept.values[kept.count] = weights.values[token];
-    kept.count += weights.values[token] >= floor;
-  }
-  return kept;
+Weights from_floor(const Kernels& kernels, const Weights& weights, float floor) {
+  thread_local Scratch scratch, token_scratch;
+  int32_t* tokens = token_scratch.take<int32_t>(weights.count);
+  const int count = kernels.select(weights.values, weights.count, floor, tokens);
+  float* kept = scratch.take<float>(weights.count);
+  for (int i = 0; i < count; ++i) kept[i] = weights.values[tokens[i]];
+  return {kept, count, {}};
 }
 
 template <typename Allowed>
@@ -54,16 +53,23 @@ int race(const float* weights, int count, uint64_t counter) {
   return winner;
 }
 
-const float* masked(const float* logits, int tokens, const int32_t* allowed) {
-  thread_local Scratch scratch;
-  float* kept = scratch.take<float>(tokens);
+}  // namespace
+
+void forbid(const float* logits, int tokens, const int32_t* allowed, float* out) {
   for (int token = 0; token < tokens; ++token) {
-    kept[token] = allowed[token / 32] >> token % 32 & 1 ? logits[token] : -INFINITY;
+    out[token] = allowed[token / 32] >> token % 32 & 1 ? logits[token] : -INFINITY;
   }
-  return kept;
 }
 
-}  // namespace
+int find_peak(const Kernels& kernels, const float* logits, int count, float peak) {
+  int32_t places[kDrawBlock];
+  for (int at = 0; at < count; at += kDrawBlock) {
+    if (kernels.select(logits + at, std::min(kDrawBlock, count - at), peak, places)) {
+      return at + places[0];
+    }
+  }
+  return 0;
+}
 
 Weights exponentiate(const Kernels& kernels, const float* logits, int count, float peak,
                      float temperature, float* out) {
@@ -93,13 +99,13 @@ int draw_shaped(const Kernels& kernels, const float* logits, int count, float pe
   Weights weights =
       exponentiate(kernels, logits, count, peak, shaping.temperature, scratch.take<float>(count));
   if (shaping.top_k > 0 && shaping.top_k < count) {
-    const Weights likely = from_floor(weights, reached_by(weights, shaping.top_k));
+    const Weights likely = from_floor(kernels, weights, reached_by(weights, shaping.top_k));
     drop_tail(kernels, weights, likely,
               [&](Tail tail) { return tail.count <= likely.count - shaping.top_k; });
   }
   if (shaping.top_p < 1) {
     const double spare = (1.0 - shaping.top_p) * weights.total;
-    drop_tail(kernels, weights, from_floor(weights, FLT_MIN),
+    drop_tail(kernels, weights, from_floor(kernels, weights, FLT_MIN),
               [&](Tail tail) { return tail.mass <= spare; });
   }
   return draw(weights, counter);
@@ -109,10 +115,15 @@ void draw_rows(const Machine& machine, const float* logits, int rows, int tokens
                const DrawSettings& settings, int32_t* drawn) {
   machine.parallel(rows, [&](size_t row) {
     const float* own = logits + row * tokens;
-    if (settings.allowed) own = masked(own, tokens, settings.allowed + row * divide_up(tokens, 32));
+    if (settings.allowed) {
+      thread_local Scratch scratch;
+      float* kept = scratch.take<float>(tokens);
+      forbid(own, tokens, settings.from(row, tokens).allowed, kept);
+      own = kept;
+    }
     const float peak = machine.kernels.max(own, tokens);
     const Shaping shaping{settings.temperature[row], settings.top_k[row], settings.top_p[row]};
-    drawn[row] = shaping.temperature == 0 ? find_peak(own, tokens, peak)
+    drawn[row] = shaping.temperature == 0 ? find_peak(machine.kernels, own, tokens, peak)
                                           : draw_shaped(machine.kernels, own, tokens, peak, shaping,
                                                         settings.counters[row]);
   });

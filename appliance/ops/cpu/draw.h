@@ -35,12 +35,18 @@ struct DrawSettings {
   const float* top_p;
   const uint64_t* counters;  // the first of the random numbers that the draw uses
   const int32_t* allowed;    // [rows][tokens / 32], a bit for each token; or null for all
+
+  DrawSettings from(size_t row, int tokens) const {
+    return {temperature + row, top_k + row, top_p + row, counters + row,
+            allowed ? allowed + row * divide_up(tokens, 32) : nullptr};
+  }
 };
 
+// `out` gets the logits, with minus infinity for the tokens that are not allowed.
+void forbid(const float* logits, int tokens, const int32_t* allowed, float* out);
+
 // With NaN nothing is found, and the first token stands in.
-inline int find_peak(const float* logits, int count, float peak) {
-  return (std::find(logits, logits + count, peak) - logits) % count;
-}
+int find_peak(const Kernels& kernels, const float* logits, int count, float peak);
 
 Weights exponentiate(const Kernels& kernels, const float* logits, int count, float peak,
                      float temperature, float* out);

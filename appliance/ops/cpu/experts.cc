@@ -24,20 +24,28 @@ struct Slots {
   std::vector<Group> groups;
 };
 
-Slots sort_by_expert(const std::vector<Choice>& choices, int experts, int top_k, int height) {
+Slots sort_by_expert(const std::vector<Choice>& choices, const std::vector<int>& rows, int experts,
+                     int top_k, int height) {
+  const auto choices_of = [&](size_t row) {
+    return std::span(choices).subspan(row * top_k, top_k);
+  };
   std::vector<int> next(experts + 1);
-  for (const Choice& choice : choices) ++next[choice.expert + 1];
+  for (const int row : rows) {
+    for (const Choice& choice : choices_of(row)) ++next[choice.expert + 1];
+  }
   std::partial_sum(next.begin(), next.end(), next.begin());
-  Slots slots{std::vector<int>(choices.size()), std::vector<float>(choices.size()), {}};
+  Slots slots{std::vector<int>(next.back()), std::vector<float>(next.back()), {}};
   for (int expert = 0; expert < experts; ++expert) {
     for (int first = next[expert]; first < next[expert + 1]; first += height) {
       slots.groups.push_back({size_t(expert), first, std::min(height, next[expert + 1] - first)});
     }
   }
-  for (size_t i = 0; i < choices.size(); ++i) {
-    const int slot = next[choices[i].expert]++;
-    slots.rows[slot] = i / top_k;
-    slots.weights[slot] = choices[i].weight;
+  for (const int row : rows) {
+    for (const Choice& choice : choices_of(row)) {
+      const int slot = next[choice.expert]++;
+      slots.rows[slot] = row;
+      slots.weights[slot] = choice.weight;
+    }
   }
   return slots;
 }
@@ -174,10 +182,11 @@ void mix_experts(const Machine& machine, const float* x, int rows, int width,
   thread_local Scratch input_scratch, inner_scratch, gate_up_scratch, down_scratch,
       unrounded_scratch;
   const int height = machine.piece(choices.size(), weights.down.blocks, kRowTile, 16);
-  const Slots slots = sort_by_expert(choices, weights.experts, top_k, height);
+  const std::vector<int> live = nonzero_rows(x, rows, width);
+  const Slots slots = sort_by_expert(choices, live, weights.experts, top_k, height);
   const Activations input(machine.kernels, weights.gate_up, rows, input_scratch);
   const Activations inner(machine.kernels, weights.down, choices.size(), inner_scratch);
-  input.store_all(machine, x, rows, width);
+  input.store_all(machine, x, live, width);
   const LowRankUpdate gate_up(machine.kernels, weights.gate_up_adapter, choices.size(),
                               gate_up_scratch);
   const LowRankUpdate down(machine.kernels, weights.down_adapter, choices.size(), down_scratch);
@@ -189,7 +198,10 @@ void mix_experts(const Machine& machine, const float* x, int rows, int width,
   reduce(machine, down, slots, depth, [&](int slot) { return unrounded + slot * depth; });
   const auto whole = [](const Choice& choice) { return choice.weight == 1; };
   if (weights.experts == 1 && !down && std::ranges::all_of(choices, whole)) {
-    inner.multiply_all(machine, rows, width, out);
+    if (live.size() < size_t(rows)) std::fill_n(out, size_t(rows) * width, 0.0f);
+    std::vector<int> all(live.size());
+    std::iota(all.begin(), all.end(), 0);
+    inner.multiply_all(machine, all, live, width, out, width);
   } else {
     contract(machine, inner, down, slots, weights.experts, weights.down.panels, rows, width, out);
   }

@@ -1,6 +1,6 @@
 #include "cpu/linear.h"
 
-#include <numeric>
+#include <cstring>
 
 namespace gemkiln {
 namespace {
@@ -56,9 +56,10 @@ void Activations::store_tile(int first_row, int block, const float* tile, int co
   for (int i = 0; i < count; ++i) codes_[size_t(first_row + i) * matrix_.blocks + block] = codes[i];
 }
 
-void Activations::store_all(const Machine& machine, const float* x, int rows, int width) const {
-  machine.for_rows(rows, [&](int begin, int end) {
-    for (int row = begin; row < end; ++row) store(row, 0, x + size_t(row) * width, width);
+void Activations::store_all(const Machine& machine, const float* x, std::span<const int> rows,
+                            int width) const {
+  machine.for_rows(rows.size(), [&](int begin, int end) {
+    for (int i = begin; i < end; ++i) store(rows[i], 0, x + size_t(rows[i]) * width, width);
   });
 }
 
@@ -88,29 +89,47 @@ void Activations::multiply(const int* rows, int count, size_t panel, size_t next
   }
 }
 
-void Activations::multiply_all(const Machine& machine, int rows, int columns, float* out) const {
-  const int panels = matrix_.panels, height = machine.piece(rows, panels, kRowTile, 4);
+void Activations::multiply_all(const Machine& machine, std::span<const int> rows,
+                               std::span<const int> places, int columns, float* out,
+                               size_t out_stride) const {
+  const int total = rows.size(), panels = matrix_.panels;
+  const int height = machine.piece(total, panels, kRowTile, 4);
   // A thread's consecutive tasks share their rows and walk along the weights.
-  machine.parallel(divide_up(rows, height) * panels, [&](int task) {
+  machine.parallel(divide_up(total, height) * panels, [&](int task) {
     const int first = task / panels * height, panel = task % panels;
-    const int count = std::min(height, rows - first);
-    int listed[kRowTile];
-    std::iota(listed, listed + count, first);
+    const int count = std::min(height, total - first);
     alignas(64) float tile[kRowTile * kPanel];
-    multiply(listed, count, panel, (panel + 1) % panels, tile);
+    multiply(&rows[first], count, panel, (panel + 1) % panels, tile);
     const int kept = std::min(kPanel, columns - panel * kPanel);
     for (int i = 0; i < count; ++i) {
-      std::copy_n(tile + i * kPanel, kept, out + size_t(first + i) * columns + panel * kPanel);
+      float* own = out + places[first + i] * out_stride + panel * kPanel;
+      // The rows lie far apart, and the next panel's writes would otherwise wait for memory.
+      __builtin_prefetch(own + kPanel, 1, 2), __builtin_prefetch(own + kPanel + kPanel / 2, 1, 2);
+      if (kept == kPanel) {
+        std::memcpy(own, tile + i * kPanel, sizeof(float[kPanel]));  // a known size is inlined
+      } else {
+        std::copy_n(tile + i * kPanel, kept, own);
+      }
     }
   });
+}
+
+std::vector<int> nonzero_rows(const float* x, int rows, int width) {
+  std::vector<int> listed;
+  for (int row = 0; row < rows; ++row, x += width) {
+    if (std::any_of(x, x + width, [](float value) { return value != 0; })) listed.push_back(row);
+  }
+  return listed;
 }
 
 void linear(const Machine& machine, const float* x, int rows, int width, const Matrix& matrix,
             int columns, float* out) {
   thread_local Scratch scratch;
+  const std::vector<int> live = nonzero_rows(x, rows, width);
+  if (live.size() < size_t(rows)) std::fill_n(out, size_t(rows) * columns, 0.0f);
   const Activations input(machine.kernels, matrix, rows, scratch);
-  input.store_all(machine, x, rows, width);
-  input.multiply_all(machine, rows, columns, out);
+  input.store_all(machine, x, live, width);
+  input.multiply_all(machine, live, live, columns, out, columns);
 }
 
 }  // namespace gemkiln

@@ -1,6 +1,9 @@
 // Products of activations with a packed weight matrix.
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "cpu/machine.h"
 
 namespace gemkiln {
@@ -32,12 +35,14 @@ class Activations {
 
   // Stores tile[count][kBlock] as one block of each row from `first_row` on.
   void store_tile(int first_row, int block, const float* tile, int count) const;
-  void store_all(const Machine& machine, const float* x, int rows, int width) const;
+  void store_all(const Machine& machine, const float* x, std::span<const int> rows,
+                 int width) const;
 
   // out[count][kPanel] = the listed rows (at most kRowTile) times one panel.
   void multiply(const int* rows, int count, size_t panel, size_t next_panel, float* out) const;
-  // out[rows][columns] = every row times the whole matrix.
-  void multiply_all(const Machine& machine, int rows, int columns, float* out) const;
+  // Row places[i] of `out` gets the first `columns` of rows[i] times the whole matrix.
+  void multiply_all(const Machine& machine, std::span<const int> rows, std::span<const int> places,
+                    int columns, float* out, size_t out_stride) const;
 
  private:
   // Stores `width` values from block `first_block` on, padding the last block with zeros.
@@ -51,6 +56,10 @@ class Activations {
   ActivationBlock* codes_ = nullptr;
   float* floats_ = nullptr;
 };
+
+// Lists the rows of x[rows][width] that are not all zeros. Products skip the others: a prompt has
+// no self-conditioning signal, and the last layer gets zeros for rows that nobody reads.
+std::vector<int> nonzero_rows(const float* x, int rows, int width);
 
 // out[rows][columns] = x[rows][width] times the matrix.
 void linear(const Machine& machine, const float* x, int rows, int width, const Matrix& matrix,

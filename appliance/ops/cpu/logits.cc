@@ -1,5 +1,6 @@
-// The table is too large to repack, so for a canvas the roles are swapped: the hidden states are
-// packed into panels, the table's rows are broadcast, and each tile is transposed on the way out.
+// Only the screen is packed. For a product with the table itself the roles are swapped: the hidden
+// states are packed into panels, the table's rows are broadcast, and each tile is transposed on the
+// way out.
 #include "cpu/logits.h"
 
 #include <cmath>
@@ -86,7 +87,17 @@ const float* as_floats(const Kernels& kernels, const Table& table, size_t first,
   return wide;
 }
 
-// Each task quantises its own tokens, so there is no second table.
+void in_int4(const Machine& machine, const float* hidden, Rows rows, const Table& table,
+             float* logits, size_t stride) {
+  const Matrix screen{table.screen, Format::kInt4, divide_up(table.tokens, kPanel),
+                      divide_up(table.width, kBlock)};
+  thread_local Scratch scratch;
+  const Activations states(machine.kernels, screen, std::ranges::max(rows) + 1, scratch);
+  states.store_all(machine, hidden, rows, table.width);
+  states.multiply_all(machine, rows, rows, table.tokens, logits, stride);
+}
+
+// Each task quantises its own tokens.
 void in_int8(const Machine& machine, const float* hidden, Rows rows, const Table& table,
              float* logits, size_t stride) {
   const Kernels& kernels = machine.kernels;
@@ -148,7 +159,8 @@ void in_float(const Machine& machine, const float* hidden, Rows rows, const Tabl
 
 void compute_logits(const Machine& machine, const float* hidden, std::span<const int> rows,
                     const Table& table, Arithmetic arithmetic, float* logits, size_t stride) {
-  const auto compute = arithmetic == Arithmetic::kInt8   ? in_int8
+  const auto compute = arithmetic == Arithmetic::kInt4   ? in_int4
+                       : arithmetic == Arithmetic::kInt8 ? in_int8
                        : arithmetic == Arithmetic::kBf16 ? in_bf16
                                                          : in_float;
   compute(machine, hidden, rows, table, logits, stride);

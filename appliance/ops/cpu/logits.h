@@ -1,9 +1,7 @@
 // The tied head: hidden states times the embedding table.
 #pragma once
 
-#include <span>
-
-#include "cpu/machine.h"
+#include "cpu/linear.h"
 
 namespace gemkiln {
 
@@ -13,11 +11,13 @@ struct Table {
   bool bf16;
   int tokens;
   int width;
+  const void* screen = nullptr;  // the same table, packed in int4
 };
 
-// The first two need a bf16 table. In int8 both sides are rounded, in blocks. In bf16 the hidden
-// states are, which needs bf16 dot products and an even width.
-enum class Arithmetic { kInt8, kBf16, kFloat };
+// All but the last need a bf16 table. In int4, which needs the screen, and in int8 both sides are
+// rounded, in blocks. In bf16 the hidden states are, which needs bf16 dot products and an even
+// width.
+enum class Arithmetic { kInt4, kInt8, kBf16, kFloat };
 
 // logits[row * stride + token], for the listed rows.
 void compute_logits(const Machine& machine, const float* hidden, std::span<const int> rows,

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "cpu/draw.h"
@@ -44,7 +45,7 @@ Weights sample_row(const Kernels& kernels, float* logits, int count, const Sampl
   const bool greedy = settings.draw_temperature[row] == 0;
   const bool plain = settings.draw_temperature[row] == temperature && settings.top_k[row] == 0 &&
                      settings.top_p[row] >= 1;
-  results.argmax[row] = results.drawn[row] = find_peak(logits, count, peak);
+  results.argmax[row] = results.drawn[row] = find_peak(kernels, logits, count, peak);
   if (!greedy && !plain) {
     const Shaping shaping{settings.draw_temperature[row], settings.top_k[row], settings.top_p[row]};
     results.drawn[row] = draw_shaped(kernels, logits, count, peak, shaping, settings.counters[row]);
@@ -58,6 +59,7 @@ Weights sample_row(const Kernels& kernels, float* logits, int count, const Sampl
 // The cheapest first. A row that cannot be trusted in one goes on to the next.
 std::vector<Arithmetic> arithmetics(const Machine& machine, const Table& table, bool may_round) {
   std::vector<Arithmetic> all;
+  if (may_round && machine.shortcuts.int4_head && table.screen) all.push_back(Arithmetic::kInt4);
   if (may_round && machine.shortcuts.int8_head) all.push_back(Arithmetic::kInt8);
   if (may_round && machine.shortcuts.bf16_head && machine.kernels.pairs && table.width % 2 == 0) {
     all.push_back(Arithmetic::kBf16);
@@ -83,31 +85,41 @@ void sample(const Machine& machine, const float* hidden, int rows, const Table& 
   for (int first = 0; first < rows; first += kRowsAtOnce) {
     const int count = std::min(kRowsAtOnce, rows - first);
     const size_t offset = size_t(first) * table.width;
-    // Returns whether the row is done.
-    const auto finish = [&](int i, Arithmetic arithmetic) {
-      float* own = logits + i * stride;
+    const auto finish = [&](int i) {
       const int row = first + i;
-      if (soft_cap > 0) kernels.soft_cap(own, table.tokens, soft_cap);
-      if (arithmetic != Arithmetic::kFloat &&
-          !rescore(kernels, hidden + size_t(row) * table.width, table, soft_cap,
-                   settings.temperature[row], own)) {
-        return false;
-      }
       const float dropped = settings.dropped_mass[row];
-      keep_likely(kernels, sample_row(kernels, own, table.tokens, settings, row, results),
+      keep_likely(kernels,
+                  sample_row(kernels, logits + i * stride, table.tokens, settings, row, results),
                   machine.shortcuts.sparse_embedding || dropped >= 1 ? dropped : 0, most_sparse,
                   mixtures[i]);
-      return true;
     };
     std::vector<int> pending(count);
     std::iota(pending.begin(), pending.end(), 0);
     for (const Arithmetic arithmetic : arithmetics(machine, table, may_round)) {
-      if (pending.empty()) break;
-      compute_logits(machine, hidden + offset, pending, table, arithmetic, logits, stride);
-      machine.parallel(pending.size(), [&](int i) {
-        if (finish(pending[i], arithmetic)) pending[i] = -1;
+      // A hotter draw often lands beyond the rescored tokens, where 4 bits are too coarse.
+      std::vector<int> tried = pending;
+      std::erase_if(tried, [&](int i) {
+        return arithmetic == Arithmetic::kInt4 &&
+               settings.draw_temperature[first + i] > settings.temperature[first + i];
       });
-      std::erase(pending, -1);
+      if (tried.empty()) continue;
+      compute_logits(machine, hidden + offset, tried, table, arithmetic, logits, stride);
+      std::vector<std::optional<ScreenedRow>> screened(count);
+      machine.parallel(tried.size(), [&](int task) {
+        const size_t i = tried[task];
+        if (soft_cap > 0) kernels.soft_cap(logits + i * stride, table.tokens, soft_cap);
+        if (arithmetic == Arithmetic::kFloat) return finish(i);
+        screened[i].emplace(kernels, hidden + offset + i * table.width, table, soft_cap,
+                            logits + i * stride);
+        if (!screened[i]->choose_for_softmax(settings.temperature[first + i])) screened[i].reset();
+      });
+      const auto is_screened = [&](int i) { return screened[i].has_value(); };
+      std::erase_if(pending, is_screened);
+      std::erase_if(tried, std::not_fn(is_screened));
+      std::vector<ScreenedRow*> served;
+      for (const int i : tried) served.push_back(&*screened[i]);
+      ScreenedRow::rescore(machine, served);
+      machine.parallel(tried.size(), [&](int task) { finish(tried[task]); });
     }
     mix_embeddings(machine, table, mixtures.data(), count, in_pairs,
                    results.soft_embedding + offset);

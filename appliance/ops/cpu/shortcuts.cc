@@ -15,11 +15,13 @@ struct Named {
   bool usual = true;
 };
 
-constexpr Named kShortcuts[] = {{"int8_head", &Shortcuts::int8_head},
+constexpr Named kShortcuts[] = {{"int4_head", &Shortcuts::int4_head},
+                                {"int8_head", &Shortcuts::int8_head},
                                 {"bf16_head", &Shortcuts::bf16_head},
                                 {"sparse_embedding", &Shortcuts::sparse_embedding},
                                 {"bf16_embedding", &Shortcuts::bf16_embedding},
-                                {"bf16_attention", &Shortcuts::bf16_attention, false}};
+                                {"int16_tower", &Shortcuts::int16_tower},
+                                {"int16_canvas", &Shortcuts::int16_canvas, false}};
 
 }  // namespace
 

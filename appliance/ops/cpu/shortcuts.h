@@ -6,17 +6,19 @@
 namespace gemkiln {
 
 struct Shortcuts {
+  bool int4_head = false;
   bool int8_head = false;
   bool bf16_head = false;
   bool sparse_embedding = false;
   bool bf16_embedding = false;
-  bool bf16_attention = false;
+  bool int16_tower = false;
+  bool int16_canvas = false;
 };
 
 // Null past the last.
 const char* shortcut_name(size_t index);
 
-// Those that GEMKILN_SHORTCUTS lists, or else the usual ones. bf16_attention is not among them:
+// Those that GEMKILN_SHORTCUTS lists, or else the usual ones. int16_canvas is not among them:
 // the layers after it magnify any change, so it has no bound on the entropy.
 Shortcuts chosen_shortcuts();
 

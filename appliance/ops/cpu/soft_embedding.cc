@@ -1,42 +1,29 @@
 #include "cpu/soft_embedding.h"
 
+#include "cpu/patches.h"
+
 namespace gemkiln {
 namespace {
 
 // The vocabulary is summed in a fixed number of segments, which fixes the order of additions.
 constexpr int kSegments = 16;
-// A patch of the table that stays in the cache while every row takes its tokens from it.
-constexpr int kPatchTokens = 384, kPatchColumns = 512;
 constexpr int kDenseTokens = 256;
 
 template <typename T>
-void add_segment(AddRows<T>* add_rows, const T* table, int width, int columns, int begin, int end,
-                 const Mixture* mixtures, int rows, float* sums) {
-  std::vector<size_t> cursors(rows);
-  std::vector<uint8_t> used(end - begin);
-  for (int row = 0; row < rows; ++row) {
-    const std::vector<int32_t>& tokens = mixtures[row].tokens;
-    cursors[row] = std::lower_bound(tokens.begin(), tokens.end(), begin) - tokens.begin();
-    for (size_t i = cursors[row]; i < tokens.size() && tokens[i] < end; ++i)
-      used[tokens[i] - begin] = 1;
-    std::fill_n(sums + size_t(row) * width, columns, 0.0f);
-  }
-  for (int patch = begin; patch < end; patch += kPatchTokens) {
-    const int patch_end = std::min(end, patch + kPatchTokens);
-    for (int row = 0, ahead = patch_end; row < rows; ++row) {
-      // Each row fetches its share of the next patch.
-      for (; ahead < std::min(end, patch_end + kPatchTokens * (row + 1) / rows); ++ahead) {
-        if (!used[ahead - begin]) continue;
-        const T* next = table + size_t(ahead) * width;
-        for (int at = 0; at < columns; at += 64 / sizeof(T)) __builtin_prefetch(next + at, 0, 2);
-      }
-      const Mixture& mixture = mixtures[row];
-      const size_t first = cursors[row];
-      size_t& last = cursors[row];
-      while (last < mixture.tokens.size() && mixture.tokens[last] < patch_end) ++last;
-      if (last == first) continue;
-      add_rows(table, width, &mixture.tokens[first], mixture.weights + first, last - first,
-               sums + size_t(row) * width, columns);
+void add_segment(AddRows<T>* add_rows, const T* table, int width, int columns,
+                 const Patches& patches, const Mixture* mixtures, int rows, float* sums) {
+  // Together, since rows of `sums` lie so far apart that they would evict each other.
+  thread_local Scratch scratch;
+  float* own = scratch.take<float>(rows * columns);
+  std::fill_n(own, rows * columns, 0.0f);
+  patches.walk(table, width, columns, [&](int row, size_t first, int count) {
+    const Mixture& mixture = mixtures[row];
+    add_rows(table, width, &mixture.tokens[first], mixture.weights + first, count,
+             own + row * columns, columns);
+  });
+  for (size_t row = 0; row < size_t(rows); ++row) {
+    for (int i = 0; i < columns; ++i) {
+      sums[row * width + i] = own[row * columns + dot_place<T>(i, columns)];
     }
   }
 }
@@ -91,7 +78,9 @@ void mix_embeddings(const Machine& machine, const Table& table, const Mixture* m
   const int slices = divide_up(width, slice);
   const size_t size = size_t(rows) * width;
   std::vector<int> dense;
+  TokenLists lists;
   for (int row = 0; row < rows; ++row) {
+    lists.push_back(mixtures[row].tokens);
     if (mixtures[row].dense) dense.push_back(row);
   }
   thread_local Scratch scratch;
@@ -103,7 +92,7 @@ void mix_embeddings(const Machine& machine, const Table& table, const Mixture* m
     float* sums = partial + segment * size + column;
     const auto add = [&]<typename T>(AddRows<T>* add_rows) {
       const T* part = static_cast<const T*>(table.data) + column;
-      add_segment(add_rows, part, width, columns, begin, end, mixtures, rows, sums);
+      add_segment(add_rows, part, width, columns, {lists, begin, end}, mixtures, rows, sums);
       if (dense.empty()) return;
       add_dense_segment(machine.kernels, in_pairs, part, width, columns, begin, end, mixtures,
                         dense, sums);

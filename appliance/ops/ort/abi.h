@@ -48,6 +48,7 @@ struct CustomOp;
   X(76, AllocatorFree, Status*, Allocator*, void*)                                                 \
   X(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)             \
   X(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)           \
+  X(88, KernelContext_GetInputCount, Status*, const KernelContext*, size_t*)                       \
   X(90, KernelContext_GetInput, Status*, const KernelContext*, size_t, const Value**)              \
   X(91, KernelContext_GetOutput, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**) \
   X(93, ReleaseStatus, void, Status*)                                                              \

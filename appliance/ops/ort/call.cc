@@ -54,6 +54,12 @@ Call::Call(const Api& api, KernelContext* context, const Kernels& kernels, Short
       api_(api),
       context_(context) {}
 
+bool Call::has_input(size_t index) const {
+  size_t count;
+  check(api_, api_.KernelContext_GetInputCount(context_, &count));
+  return index < count;
+}
+
 Tensor Call::input(size_t index, const Shape& shape) const {
   const Value* value;
   check(api_, api_.KernelContext_GetInput(context_, index, &value));

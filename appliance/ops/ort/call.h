@@ -42,6 +42,7 @@ class Call {
  public:
   Call(const Api& api, KernelContext* context, const Kernels& kernels, Shortcuts shortcuts);
 
+  bool has_input(size_t index) const;
   // Throws unless the input has this shape.
   Tensor input(size_t index, const Shape& shape) const;
 

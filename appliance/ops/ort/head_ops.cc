@@ -1,5 +1,5 @@
-// Sample, Logits and Draw. docs/operators.md describes their inputs.
-#include "cpu/draw.h"
+// Sample, Logits, Draw and ScreenedDraw. docs/operators.md describes their inputs.
+#include "cpu/next_token.h"
 #include "cpu/sample.h"
 #include "ort/call.h"
 
@@ -13,12 +13,31 @@ Table table_input(const Call& call, int width) {
   return {table.data, table.type == Type::kBf16, table.size(0), width};
 }
 
+const void* screen_input(const Call& call, size_t index, const Table& table) {
+  require(table.bf16, "only a bf16 table can have a screen");
+  return call
+      .input(index, {divide_up(table.tokens, kPanel), divide_up(table.width, kBlock),
+                     sizeof(WeightBlock<4>)})
+      .data;
+}
+
+DrawSettings draw_settings(const Call& call, size_t first, int rows, int tokens) {
+  const Tensor allowed = call.input(first + 4, {kAnySize, divide_up(tokens, 32)});
+  require(allowed.size(0) == 0 || allowed.size(0) == rows, "give a mask for every row or none");
+  return {.temperature = call.input(first, {rows}).as<float>(),
+          .top_k = call.input(first + 1, {rows}).as<int32_t>(),
+          .top_p = call.input(first + 2, {rows}).as<float>(),
+          .counters = call.input(first + 3, {rows}).as<uint64_t>(),
+          .allowed = allowed.size(0) ? allowed.as<int32_t>() : nullptr};
+}
+
 Compute create_sample(const Attributes& attributes) {
   return [soft_cap = attributes.real("soft_cap"),
           allow_bf16 = attributes.integer("allow_bf16") != 0](const Call& call) {
     const Tensor hidden = call.input(0, {kAnySize, kAnySize});
     const int rows = hidden.size(0), width = hidden.size(1);
-    const Table table = table_input(call, width);
+    Table table = table_input(call, width);
+    if (call.has_input(8)) table.screen = screen_input(call, 8, table);
     const SampleSettings settings{.temperature = call.input(2, {rows}).as<float>(),
                                   .draw_temperature = call.input(3, {rows}).as<float>(),
                                   .top_k = call.input(4, {rows}).as<int32_t>(),
@@ -47,15 +66,19 @@ Compute create_draw(const Attributes&) {
     const Tensor logits = call.input(0, {kAnySize, kAnySize});
     const int rows = logits.size(0), tokens = logits.size(1);
     require(tokens > 0, "there must be a token to draw");
-    const Tensor allowed = call.input(5, {kAnySize, divide_up(tokens, 32)});
-    require(allowed.size(0) == 0 || allowed.size(0) == rows, "give a mask for every row or none");
-    const DrawSettings settings{.temperature = call.input(1, {rows}).as<float>(),
-                                .top_k = call.input(2, {rows}).as<int32_t>(),
-                                .top_p = call.input(3, {rows}).as<float>(),
-                                .counters = call.input(4, {rows}).as<uint64_t>(),
-                                .allowed = allowed.size(0) ? allowed.as<int32_t>() : nullptr};
-    draw_rows(call.machine, logits.as<float>(), rows, tokens, settings,
+    draw_rows(call.machine, logits.as<float>(), rows, tokens, draw_settings(call, 1, rows, tokens),
               call.output<int32_t>(0, {rows}));
+  };
+}
+
+Compute create_screened_draw(const Attributes& attributes) {
+  return [soft_cap = attributes.real("soft_cap")](const Call& call) {
+    const Tensor hidden = call.input(0, {kAnySize, kAnySize});
+    const int rows = hidden.size(0);
+    Table table = table_input(call, hidden.size(1));
+    table.screen = screen_input(call, 2, table);
+    draw_screened(call.machine, hidden.as<float>(), rows, table, soft_cap,
+                  draw_settings(call, 3, rows, table.tokens), call.output<int32_t>(0, {rows}));
   };
 }
 
@@ -69,7 +92,11 @@ std::vector<Operator> head_operators() {
            create_sample,
            1},
           {"Logits", {kFloat, kAny}, {kFloat}, create_logits},
-          {"Draw", {kFloat, kFloat, kInt32, kFloat, kUint64, kInt32}, {kInt32}, create_draw}};
+          {"Draw", {kFloat, kFloat, kInt32, kFloat, kUint64, kInt32}, {kInt32}, create_draw},
+          {"ScreenedDraw",
+           {kFloat, kAny, kUint8, kFloat, kInt32, kFloat, kUint64, kInt32},
+           {kInt32},
+           create_screened_draw}};
 }
 
 }  // namespace gemkiln::ort

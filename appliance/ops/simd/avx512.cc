@@ -11,9 +11,18 @@ inline void add_dot(__m512i& sum, __m512i weights, __m512i codes) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
 }
 
-template <int Bits, int Rows>
+// One of a block's two vectors of scales. A permutation widens them in one step.
+template <int Half>
+inline Vec widened(const Bf16* scales) {
+  const __v16si lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Vec)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, (__m512i)((lanes + Half * kLanes) << 16),
+                                             _mm512_loadu_si512(scales));
+}
+
+// With `Keep`, 4-bit weights are also stored in `unpacked`, a byte to a code.
+template <int Bits, int Rows, bool Keep = false>
 void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, int blocks,
-                    float* out, Prefetch prefetch) {
+                    float* out, Prefetch prefetch, WeightBlock<8>* unpacked = nullptr) {
   const __m512i nibble = _mm512_set1_epi8(15);
   Vec sums[Rows][2] = {};
   for (int b = 0; b < blocks; ++b) {
@@ -27,6 +36,10 @@ void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>*
       if constexpr (Bits == 4) {
         right = _mm512_srli_epi16(left, 4) & nibble;
         left &= nibble;
+        if constexpr (Keep) {
+          _mm512_storeu_si512(unpacked[b].codes[group], left);
+          _mm512_storeu_si512(unpacked[b].codes[group] + 64, right);
+        }
       } else {
         right = _mm512_loadu_si512(panel[b].codes[group] + 64);
       }
@@ -37,7 +50,9 @@ void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>*
         add_dot(dots[r][1], right, codes);
       }
     }
-    const Scales left(load(panel[b].scales)), right(load(panel[b].scales + kLanes));
+    if constexpr (Keep)
+      _mm512_storeu_si512(unpacked[b].scales, _mm512_loadu_si512(panel[b].scales));
+    const Scales left(widened<0>(panel[b].scales)), right(widened<1>(panel[b].scales));
     GEMKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       sums[r][0] = left.add(sums[r][0], dots[r][0], splat(rows[r][b].scale));
@@ -51,9 +66,31 @@ void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>*
   }
 }
 
+// With several tiles, only the first unpacks the nibbles, which is a sixth of its work.
+void product_int4(const ActivationBlock* const* rows, int count, const WeightBlock<4>* panel,
+                  int blocks, float* out, const void* next_panel) {
+  constexpr int kMostBlocks = 176;
+  alignas(64) WeightBlock<8> unpacked[kMostBlocks];
+  const bool keep = count > 2 * kQuantizedRows && blocks <= kMostBlocks;
+  for_each_fetching_tile<kQuantizedRows, 4>(
+      count, blocks, next_panel, [&](auto height, int first, Prefetch prefetch) {
+        float* own = out + first * kPanel;
+        if (!keep)
+          return quantized_tile<4, height.rows>(rows + first, panel, blocks, own, prefetch);
+        if (first)
+          return quantized_tile<8, height.rows>(rows + first, unpacked, blocks, own, prefetch);
+        quantized_tile<4, height.rows, true>(rows, panel, blocks, own, prefetch, unpacked);
+      });
+}
+
 }  // namespace
 }  // namespace gemkiln
 
 #include "simd/vector_kernels.h"
 
-gemkiln::Kernels gemkiln::avx512_kernels() { return vector_kernels("avx512"); }
+gemkiln::Kernels gemkiln::avx512_kernels() {
+  Kernels kernels = vector_kernels("avx512");
+  kernels.product_int4 = product_int4;
+  kernels.words = &kAvx512Words;
+  return kernels;
+}

@@ -1,4 +1,4 @@
-// AVX-512 with bf16 dot products, which are twice as fast as fp32's.
+// AVX-512 with bf16 dot products. They are twice as fast as fp32's on AMD's processors only.
 #include "simd/tiling.h"
 #include "simd/x86_intrinsics.h"
 
@@ -97,53 +97,7 @@ void product(const Bf16* rows, size_t stride, int count, const Bf16* strips, int
   }
 }
 
-// e^x for x <= 0, to 5e-5: far finer than the bf16 that it becomes. A NaN passes through.
-inline __m512 exponential(__m512 x) {
-  const __m512 octaves = _mm512_max_ps(_mm512_set1_ps(-110), x * 1.44269504f);
-  const __m512 whole = _mm512_roundscale_ps(octaves, _MM_FROUND_TO_NEAREST_INT),
-               rest = octaves - whole;
-  __m512 series = _mm512_set1_ps(0.00961813f);
-  constexpr float kTaylor[] = {0.05550411f, 0.24022651f, 0.69314718f, 1};
-  GEMKILN_UNROLL
-  for (const float term : kTaylor) series = _mm512_fmadd_ps(series, rest, _mm512_set1_ps(term));
-  return _mm512_scalef_ps(series, whole);
-}
-
-void weigh(const float* scores, int count, RunningSoftmax* softmax, float* sums, int width,
-           Bf16* weights) {
-  const __m512i ones = _mm512_set1_epi16(0x3F80);
-  for (int q = 0; q < count; ++q, scores += kStrip, weights += kStrip, sums += width) {
-    RunningSoftmax& own = softmax[q];
-    const uint64_t seen = first_lanes(own.end) & ~first_lanes(own.begin);
-    __m512 x[4], peak = _mm512_set1_ps(own.peak), peaks = peak,
-                 totals = _mm512_loadu_ps(own.totals);
-    GEMKILN_UNROLL
-    for (int v = 0; v < 4; ++v) {
-      x[v] = _mm512_loadu_ps(scores + v * kPairLanes);
-      peaks = _mm512_mask_max_ps(peaks, seen >> v * kPairLanes, x[v], peaks);
-    }
-    if (_mm512_cmp_ps_mask(peaks, peak, _CMP_GT_OQ)) {
-      own.peak = _mm512_reduce_max_ps(peaks);
-      const __m512 shrink = exponential(peak - own.peak);
-      peak = _mm512_set1_ps(own.peak);
-      totals *= shrink;
-      for (int i = 0; i < width; i += kPairLanes) {
-        _mm512_storeu_ps(sums + i, _mm512_loadu_ps(sums + i) * shrink);
-      }
-    }
-    GEMKILN_UNROLL
-    for (int v = 0; v < 4; v += 2) {
-      const __m512bh rounded = _mm512_maskz_cvtne2ps_pbh(
-          seen >> v * kPairLanes, exponential(x[v + 1] - peak), exponential(x[v] - peak));
-      _mm512_storeu_si512(weights + v * kPairLanes, (__m512i)rounded);
-      // The total is of the rounded weights, so that their errors do not scale the result.
-      add_pairs(totals, (__m512i)rounded, ones);
-    }
-    _mm512_storeu_ps(own.totals, totals);
-  }
-}
-
-constexpr PairKernels kPairKernels{narrow, interleave, product, weigh};
+constexpr PairKernels kPairKernels{narrow, interleave, product};
 
 }  // namespace
 

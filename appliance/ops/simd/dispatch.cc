@@ -21,8 +21,11 @@ std::vector<Kernels> detect() {
                       __builtin_cpu_supports("avx512vl");
   const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (avx512_vnni) {
-    if (__builtin_cpu_supports("avx512bf16")) sets.push_back(avx512_bf16_kernels());
     sets.push_back(avx512_kernels());
+    if (__builtin_cpu_supports("avx512bf16")) {
+      // On Intel's processors, bf16 dot products are no faster than fp32's, or half as fast.
+      sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), avx512_bf16_kernels());
+    }
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifdef GEMKILN_AVX_VNNI

@@ -70,6 +70,7 @@ static constexpr int dot_place(int input, int width) {
 template <typename T>
 using Dots = void(const float* rows, int count, const T* table, int tokens, int width, float* out,
                   size_t out_stride);
+// Adds the listed rows times their weights to `sum`, which has each column at its dot_place.
 template <typename T>
 using AddRows = void(const T* table, size_t stride, const int32_t* ids, const float* weights,
                      int count, float* sum, int width);
@@ -94,10 +95,9 @@ struct RunningSoftmax {
 };
 
 // Turns scores[count][kStrip] into weights, and shrinks sums[count][width] where a peak rises.
-// In fp32 the weights may take the place of the scores.
-template <typename T>
+// The weights may take the place of the scores.
 using Weigh = void(const float* scores, int count, RunningSoftmax* softmax, float* sums, int width,
-                   T* weights);
+                   float* weights);
 
 struct PairKernels {
   void (*narrow)(const float* x, size_t n, Bf16* out);
@@ -106,8 +106,36 @@ struct PairKernels {
   // `depth` is even, and `columns` a multiple of kPairLanes.
   void (*product)(const Bf16* rows, size_t stride, int count, const Bf16* strips, int depth,
                   int columns, float* out, size_t out_stride, bool accumulate);
-  Weigh<Bf16>* weigh;
 };
+
+// Columns in 16-bit codes, with a scale each. A word holds two neighbouring rows of one column.
+struct WordMatrix {
+  int32_t* words;  // [rows / 2][stride]
+  int stride;
+  float* scales;
+};
+
+// kStrip queries, one to a column, with their running softmax.
+struct WordStrip {
+  WordMatrix queries;
+  float *peaks, *totals;
+  float* sums;  // [head size][kStrip]
+};
+
+// Scales each column to a Euclidean `length`. It writes whole vectors of kPairLanes columns.
+template <typename T>
+using QuantizeColumns = void(const T* rows, size_t stride, int depth, int columns, float length,
+                             const WordMatrix& out);
+
+struct WordKernels {
+  QuantizeColumns<float>* quantize_f32;
+  QuantizeColumns<Bf16>* quantize_bf16;
+  // Takes in a tile of `count` keys, one to a column, and their values, one to a row.
+  void (*attend)(const WordMatrix& keys, const WordMatrix& values, int count, int size,
+                 const WordStrip& strip);
+};
+
+extern const WordKernels kAvx512Words;
 
 struct Kernels {
   const char* name;
@@ -116,13 +144,14 @@ struct Kernels {
   FloatProduct<float>* product_f32;
   FloatProduct<Bf16>* product_bf16;
   FloatProduct<float>* half_product_f32;  // for kPanel / 2 columns
-  Weigh<float>* weigh;
+  Weigh* weigh;
   const PairKernels* pairs;  // null without bf16 dot products
+  const WordKernels* words;  // null where 16-bit integers are no faster than fp32
   Dots<float>* dots_f32;
   Dots<Bf16>* dots_bf16;
-  // out[i] = row . table[ids[i]], with each input at its dot_place.
-  void (*chosen_dots)(const float* row, const Bf16* table, const int32_t* ids, int count, int width,
-                      float* out);
+  // out[i] += row . table[ids[i]], with each input at its dot_place.
+  void (*chosen_dots)(const float* row, const Bf16* table, size_t stride, const int32_t* ids,
+                      int count, int width, float* out);
   AddRows<float>* add_rows_f32;
   AddRows<Bf16>* add_rows_bf16;
   Quantize<float>* quantize_f32;

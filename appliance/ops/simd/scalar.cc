@@ -60,10 +60,13 @@ void dots(const float* rows, int count, const T* table, int tokens, int width, f
   }
 }
 
-void chosen_dots(const float* row, const Bf16* table, const int32_t* ids, int count, int width,
-                 float* out) {
-  for (int i = 0; i < count; ++i)
-    dots(row, 1, table + size_t(ids[i]) * width, 1, width, out + i, 0);
+void chosen_dots(const float* row, const Bf16* table, size_t stride, const int32_t* ids, int count,
+                 int width, float* out) {
+  for (int i = 0; i < count; ++i) {
+    float dot;
+    dots(row, 1, table + ids[i] * stride, 1, width, &dot, 0);
+    out[i] += dot;
+  }
 }
 
 template <typename T>
@@ -71,7 +74,8 @@ void add_rows(const T* table, size_t stride, const int32_t* ids, const float* we
               float* sum, int width) {
   for (int entry = 0; entry < count; ++entry) {
     const T* row = table + ids[entry] * stride;
-    for (int i = 0; i < width; ++i) sum[i] += weights[entry] * to_float(row[i]);
+    for (int i = 0; i < width; ++i)
+      sum[dot_place<T>(i, width)] += weights[entry] * to_float(row[i]);
   }
 }
 
@@ -190,6 +194,7 @@ Kernels scalar_kernels() {
           .half_product_f32 = float_product<float, kPanel / 2>,
           .weigh = weigh,
           .pairs = nullptr,
+          .words = nullptr,
           .dots_f32 = dots<float>,
           .dots_bf16 = dots<Bf16>,
           .chosen_dots = chosen_dots,

@@ -71,6 +71,10 @@ inline Vec in_register(Vec x) {
   return x;
 }
 
+inline Ints load_pairs(const Bf16* x) {
+  return (Ints)in_register(load(reinterpret_cast<const float*>(x)));
+}
+
 // Adds `length` inputs to the sums of two tokens, while as many bytes are fetched ahead.
 template <int Rows, typename T>
 inline void add_dots(const float* rows, size_t width, const T* one, const T* other, size_t length,
@@ -145,64 +149,80 @@ void dots(const float* rows, int count, const T* table, int tokens, int width, f
   }
 }
 
-// Four tokens at a time, while the next four are fetched: their rows lie anywhere in the table.
-void chosen_dots(const float* row, const Bf16* table, const int32_t* ids, int count, int width,
-                 float* out) {
-  constexpr int kTogether = 4, kRun = kDotRun<Bf16>;
-  for (int first = 0; first < count; first += kTogether) {
-    const Bf16* tokens[2 * kTogether];
-    for (int t = 0; t < 2 * kTogether; ++t) {
-      tokens[t] = table + size_t(ids[first + t < count ? first + t : count - 1]) * width;
-    }
-    Vec evens[kTogether] = {}, odds[kTogether] = {};
+void chosen_dots(const float* row, const Bf16* table, size_t stride, const int32_t* ids, int count,
+                 int width, float* out) {
+  constexpr int kRun = kDotRun<Bf16>;
+  for_each_tile<4>(count, [&](auto height, int first) __attribute__((always_inline)) {
+    const Bf16* tokens[height.rows];
+    for (int t = 0; t < height.rows; ++t) tokens[t] = table + ids[first + t] * stride;
+    Vec evens[height.rows] = {}, odds[height.rows] = {};
     int done = 0;
     for (; done + kRun <= width; done += kRun) {
       GEMKILN_UNROLL
-      for (int t = 0; t < kTogether; ++t) {
-        __builtin_prefetch(tokens[kTogether + t] + done, 0, 2);
-        __builtin_prefetch(tokens[kTogether + t] + done + kRun / 2, 0, 2);
+      for (int i = 0; i < 32; i += kLanes) {
+        const Vec even = in_register(load(row + done + i));
+        const Vec odd = in_register(load(row + done + i + 32));
         GEMKILN_UNROLL
-        for (int i = 0; i < 32; i += kLanes) {
-          const Ints both = (Ints)load(reinterpret_cast<const float*>(tokens[t] + done) + i);
-          evens[t] = fma(load(row + done + i), (Vec)(both << 16), evens[t]);
-          odds[t] = fma(load(row + done + i + 32), (Vec)(both & ~0xFFFF), odds[t]);
+        for (int t = 0; t < height.rows; ++t) {
+          const Ints both = load_pairs(tokens[t] + done + 2 * i);
+          evens[t] = fma(even, (Vec)(both << 16), evens[t]);
+          odds[t] = fma(odd, (Vec)(both & ~0xFFFF), odds[t]);
         }
       }
     }
     GEMKILN_UNROLL
-    for (int t = 0; t < kTogether; ++t) {
+    for (int t = 0; t < height.rows; ++t) {
       float sum = sum_lanes(evens[t] + odds[t]);
       for (int i = done; i < width; ++i) sum += row[i] * to_float(tokens[t][i]);
-      if (first + t < count) out[first + t] = sum;
+      out[first + t] += sum;
     }
-  }
+  });
 }
 
-template <int Vectors, typename T, typename Lanes>
-inline void add_columns(const T* table, size_t stride, const int32_t* ids, const float* weights,
-                        int count, float* sum, Lanes lanes) {
-  Vec sums[Vectors];
+// Adds `Runs` whole runs of each listed row.
+template <int Runs, typename T>
+inline void add_runs(const T* table, size_t stride, const int32_t* ids, const float* weights,
+                     int count, float* sum) {
+  constexpr int kVectors = Runs * kDotRun<T> / kLanes, kHalf = 32 / kLanes;
+  Vec sums[kVectors];
   GEMKILN_UNROLL
-  for (int v = 0; v < Vectors; ++v) sums[v] = lanes.read(sum + v * kLanes);
+  for (int v = 0; v < kVectors; ++v) sums[v] = load(sum + v * kLanes);
   for (int entry = 0; entry < count; ++entry) {
     const T* row = table + ids[entry] * stride;
     const Vec weight = splat(weights[entry]);
     GEMKILN_UNROLL
-    for (int v = 0; v < Vectors; ++v) sums[v] = fma(weight, lanes.read(row + v * kLanes), sums[v]);
+    for (int v = 0; v < Runs * kHalf; ++v) {
+      if constexpr (sizeof(T) == sizeof(float)) {
+        sums[v] = fma(weight, load(row + v * kLanes), sums[v]);
+      } else {
+        const Ints both = load_pairs(row + 2 * v * kLanes);
+        const int even = v / kHalf * 2 * kHalf + v % kHalf;
+        sums[even] = fma(weight, (Vec)(both << 16), sums[even]);
+        sums[even + kHalf] = fma(weight, (Vec)(both & ~0xFFFF), sums[even + kHalf]);
+      }
+    }
   }
   GEMKILN_UNROLL
-  for (int v = 0; v < Vectors; ++v) lanes.write(sum + v * kLanes, sums[v]);
+  for (int v = 0; v < kVectors; ++v) store(sum + v * kLanes, sums[v]);
 }
 
 template <typename T>
 void add_rows(const T* table, size_t stride, const int32_t* ids, const float* weights, int count,
               float* sum, int width) {
+  constexpr int kRun = kDotRun<T>, kRuns = kLanes == 16 ? 4 : 1;  // as many as registers hold
   int done = 0;
-  for (; done + 8 * kLanes <= width; done += 8 * kLanes) {
-    add_columns<8>(table + done, stride, ids, weights, count, sum + done, Whole{});
+  for (; done + kRuns * kRun <= width; done += kRuns * kRun) {
+    add_runs<kRuns>(table + done, stride, ids, weights, count, sum + done);
+  }
+  for (; done + kRun <= width; done += kRun) {
+    add_runs<1>(table + done, stride, ids, weights, count, sum + done);
   }
   for_each_vector(width - done, [&](size_t i, auto lanes) {
-    add_columns<1>(table + done + i, stride, ids, weights, count, sum + done + i, lanes);
+    Vec sums = lanes.read(sum + done + i);
+    for (int entry = 0; entry < count; ++entry) {
+      sums = fma(splat(weights[entry]), lanes.read(table + ids[entry] * stride + done + i), sums);
+    }
+    lanes.write(sum + done + i, sums);
   });
 }
 
@@ -215,6 +235,7 @@ inline Kernels vector_kernels(const char* name) {
           .half_product_f32 = float_product<float, kPanel / 2>,
           .weigh = weigh,
           .pairs = nullptr,
+          .words = nullptr,
           .dots_f32 = dots<float>,
           .dots_bf16 = dots<Bf16>,
           .chosen_dots = chosen_dots,

@@ -29,14 +29,21 @@ inline void store(float* out, Vec value) { __builtin_memcpy(out, &value, sizeof 
 // Loads and stores the first `count` lanes, for the end of an array.
 struct Part {
   size_t count;
+#ifdef __AVX512F__
+  Vec read(const float* x, float fill = 0) const {
+    return _mm512_mask_loadu_ps(splat(fill), (1 << count) - 1, x);
+  }
+  void write(float* out, Vec value) const { _mm512_mask_storeu_ps(out, (1 << count) - 1, value); }
+#else
+  void write(float* out, Vec value) const {
+    for (size_t i = 0; i < count; ++i) out[i] = value[i];
+  }
+#endif
   template <typename T>
   Vec read(const T* x, float fill = 0) const {
     Vec value = splat(fill);
     for (size_t i = 0; i < count; ++i) value[i] = to_float(x[i]);
     return value;
-  }
-  void write(float* out, Vec value) const {
-    for (size_t i = 0; i < count; ++i) out[i] = value[i];
   }
 };
 

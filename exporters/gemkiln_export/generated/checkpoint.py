@@ -17,6 +17,7 @@ from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint
 from gemkiln_export.generated.tokenizer import TEMPLATE, byte_tokenizer
 
 POOL_SIZE = 1 << 23
+ROW_STRIDE = 5_184_449  # a prime, so that no two rows of a tensor start at one place
 LOGIT_SPREAD = 4.5  # makes a first step's entropy about that reported for the real model
 
 
@@ -37,11 +38,15 @@ class GeneratedTensors:
     def read(self, name: str, rows: slice = ALL_ROWS) -> NDArray[Any]:
         count, *rest = self._shapes[name]
         chosen = range(count)[rows]
-        random = np.random.default_rng([zlib.crc32(name.encode()), chosen.start])
+        seed = zlib.crc32(name.encode())
         if not rest:
-            return _vector(name, count, random)[rows].astype(ml_dtypes.bfloat16)
+            vector = _vector(name, count, np.random.default_rng([seed, 0]))
+            return vector[rows].astype(ml_dtypes.bfloat16)
         stretches = np.lib.stride_tricks.sliding_window_view(self._pool, rest[-1])
-        values = stretches[random.integers(len(stretches), size=(len(chosen), *rest[:-1]))]
+        # A row depends on its number alone, so a tensor is the same in slices of any length.
+        inner = math.prod(rest[:-1])
+        numbers = np.arange(chosen.start * inner, chosen.stop * inner).reshape(-1, *rest[:-1])
+        values: NDArray[np.float32] = stretches[(seed + numbers * ROW_STRIDE) % len(stretches)]
         values *= np.float32(rest[-1] ** -0.5)
         return values
 

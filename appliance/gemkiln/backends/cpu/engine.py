@@ -64,6 +64,8 @@ class CpuEngine(Engine):
         return np.frombuffer(memory, dtype).reshape(shape)
 
     def kept(self, array: NDArray[Any]) -> Tensor:
+        if isinstance(array, np.memmap) and array.filename:
+            prefer_huge_pages(Path(array.filename).parent)
         return array
 
     def placed(self, feeds: Tensors, ports: Sequence[Port]) -> Tensors:
