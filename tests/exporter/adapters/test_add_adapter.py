@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 from gemkiln import Appliance, ExportError, Step
 from gemkiln.bundle.manifest import ADAPTER_FILES
+from gemkiln.scheduler.memory.fitting import fitted_plan
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.add_adapter import adapter_size, add_adapter, find_adapter
 from tests.support import emulated_gpu, null_cuda
@@ -88,6 +89,17 @@ def test_a_stored_model_takes_one_by_name_and_is_listed_with_it(bundle, adapters
     shutil.move(bundle, own_home / "models/mine")
     in_process("export", "mine", "--adapter", adapters())
     assert f"with the adapter {adapters()}" in in_process("models").stdout
+
+
+def test_the_memory_plan_counts_an_adapters_work(adapted, bundles, monkeypatch):
+    def plan(folder):
+        sizes = {"context": 512, "slots": 1, "chunk_tokens": 512, "cache_bits": None}
+        return fitted_plan(open_bundle(folder), **sizes, memory_gb=8)
+
+    assert plan(adapted()).workspace > plan(bundles("plain", "full", None, "cpu")).workspace
+    emulated_gpu.install(monkeypatch)
+    kinds = ("both", "experts")
+    assert [plan(adapted(kind, "plain", "q4", "cuda")).precision for kind in kinds] == ["q4", "q8"]
 
 
 def test_files_that_cannot_be_linked_are_copied(bundle, adapters, tmp_path, monkeypatch, caplog):

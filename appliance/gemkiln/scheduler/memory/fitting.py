@@ -65,15 +65,18 @@ def fitted_plan(
 ) -> MemoryPlan:
     """Refuses what does not fit, before anything is allocated."""
     manifest, given = bundle.manifest, int(memory_gb * 1e9) if memory_gb else None
-    plan = least_plan(bundle.model, manifest.size, manifest.precision, manifest.target)
-    plan = replace(plan, chunk_tokens=chunk_tokens)
+    precision, adapter = manifest.precision, manifest.adapter
+    if adapter and adapter.adapts_experts and (manifest.target, precision) == ("cuda", "q4"):
+        precision = "q8"  # an adapter's copies of the experts are in int8
+    plan = least_plan(bundle.model, manifest.size, precision, manifest.target)
+    plan = replace(plan, chunk_tokens=chunk_tokens, has_adapter=bool(adapter))
     plan = replace(plan, cache_element=contract.Element.INT8) if cache_bits else plan
     if not isinstance(plan, CudaPlan):
         available = given or measure_memory().available
         return _preparing(plan, available - plan.weights).fitted(available, context, slots)
     gpu, has_experts = cuda.find_gpu(), bool(bundle.model.text.experts)
     choose = partial(
-        choose_kernels, gpu, manifest.precision, has_experts=has_experts, has_codes=bool(cache_bits)
+        choose_kernels, gpu, precision, has_experts=has_experts, has_codes=bool(cache_bits)
     )
     # Asking for its memory would take such a GPU, and lock the self-test's process out.
     tested = choose() if gpu.exclusive else None

@@ -52,6 +52,7 @@ class MemoryPlan:
     cache_room: int = 0
     # Bytes of the host's memory, for requests that are being prepared or wait in the queue.
     preparation: int = 0
+    has_adapter: bool = False
     # What it is held against, as an error names it.
     held_against: str = "memory"
 
@@ -125,6 +126,8 @@ class MemoryPlan:
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
         inner = text.mlp_width + text.experts_per_token * text.expert_width
         backbone = self.batch_rows * (4 * text.width + 2 * heads + inner)
+        # An update stands beside its product until they are added, and reads unrounded inputs.
+        backbone += self.has_adapter * self.batch_rows * (2 * heads + inner)
         per_sampled_row = text.vocabulary + SOFT_EMBEDDING_SEGMENTS * text.width
         head = min(canvases, SAMPLED_ROWS) * per_sampled_row + 3 * canvases * text.width
         head += rounds * text.vocabulary
