@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from gemkiln.families.gemma import markers
 from gemkiln_export.generated.tokenizer import MARKER_IDS
 from gemkiln_export.starter.models import CANVAS, GLOBAL, SLIDING, WINDOW
 from gemkiln_export.starter.sequences import JOB_SHARES, Cells, Sequence, draw_sequence
@@ -116,7 +117,7 @@ def _batch(packed: list[list[_Item]], text_room: int) -> Batch:
                 sequence.ids, sequence.positions, owner, following, job
             )[:, : item.encoded]
             counts[row, text] = sequence.counts[: item.encoded]
-            clean = (sequence.ids[item.start :] + [MARKER_IDS["<eos>"]] * item.length)[
+            clean = (sequence.ids[item.start :] + [MARKER_IDS[markers.END_OF_TEXT]] * item.length)[
                 : item.length
             ]
             starts[row, canvas] = first = sequence.positions[item.start]
@@ -145,7 +146,7 @@ def _same(queries: Tensor, keys: Tensor) -> Tensor:
 def _text_masks(text: Rows, bias: Tensor) -> Masks:
     behind = text.positions[:, :, None] - text.positions[:, None]
     causal = _same(text.owner, text.owner) & (behind >= 0)
-    pictured = text.ids == MARKER_IDS["<|image|>"]
+    pictured = text.ids == MARKER_IDS[markers.IMAGE]
     run = (~pictured).cumsum(1)
     one_picture = _same(run, run) & pictured[:, :, None] & pictured[:, None]
     seen = {GLOBAL: causal, SLIDING: causal & (behind < WINDOW)}

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from gemkiln.chat.prompt.template import compile_template
+from gemkiln.families.gemma import markers
 from gemkiln_export.generated.tokenizer import TEMPLATE
 from gemkiln_export.starter.jobs import JOBS
 from gemkiln_export.starter.losses import DRAFTS, last_of_each_kind
@@ -34,7 +35,7 @@ def follow_replies(target: Any, drafter: Any, prompts: int) -> Following:
             messages=exchange.messages,
             tools=exchange.tools,
             add_generation_prompt=True,
-            bos_token="<bos>",
+            bos_token=markers.START_OF_TEXT,
         )
         position = len(TOKENIZER.encode(prompt).ids)
         ids = torch.tensor([TOKENIZER.encode(prompt + written_reply(exchange, thinking=False)).ids])

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 
+from gemkiln.families.gemma import markers
 from gemkiln_export.generated.tokenizer import MARKER_IDS
 from gemkiln_export.starter.batches import HIDDEN, IGNORED, Batch, Rows
 from gemkiln_export.starter.models import POOL, VOCABULARY
@@ -32,7 +33,7 @@ def encode(target: Any, batch: Batch) -> Any:
     encoder = target.model.encoder
     embeddings = encoder.language_model.embed_tokens(batch.text.ids)
     if batch.pictures:
-        pictured = (batch.text.ids == MARKER_IDS["<|image|>"])[..., None]
+        pictured = (batch.text.ids == MARKER_IDS[markers.IMAGE])[..., None]
         embeddings = embeddings.masked_scatter(pictured, _soft_tokens(encoder, batch))
     return encoder.language_model(
         inputs_embeds=embeddings,

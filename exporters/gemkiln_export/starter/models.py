@@ -13,6 +13,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from gemkiln.families.gemma import markers
 from gemkiln.options import IMAGE_BUDGETS
 from gemkiln_export.generated.tokenizer import END_IDS, MARKER_IDS, TEMPLATE, byte_tokenizer
 from gemkiln_export.starter.initial import add_sense_of_place, initialise, relate_tokens
@@ -63,9 +64,9 @@ def new_target() -> Any:
             "standardize": False,
         },
         "canvas_length": CANVAS,
-        "boi_token_id": MARKER_IDS["<|image>"],
-        "image_token_id": MARKER_IDS["<|image|>"],
-        "eoi_token_id": MARKER_IDS["<image|>"],
+        "boi_token_id": MARKER_IDS[markers.IMAGE_OPEN],
+        "image_token_id": MARKER_IDS[markers.IMAGE],
+        "eoi_token_id": MARKER_IDS[markers.IMAGE_CLOSE],
     }
     model: Any = DiffusionGemmaForBlockDiffusion(DiffusionGemmaConfig(**settings))
     # A colour does not depend on where it is, and training never sees most places.
@@ -100,7 +101,7 @@ def new_drafter() -> Any:
 def save(model: Any, folder: Path) -> None:
     """In bf16, as the published checkpoints are."""
     model.to(torch.bfloat16).save_pretrained(folder)
-    generation: dict[str, Any] = {"eos_token_id": END_IDS, "pad_token_id": MARKER_IDS["<pad>"]}
+    generation: dict[str, Any] = {"eos_token_id": END_IDS, "pad_token_id": MARKER_IDS[markers.PAD]}
     if isinstance(model, DiffusionGemmaForBlockDiffusion):
         generation |= {
             "max_denoising_steps": 48,
@@ -111,7 +112,10 @@ def save(model: Any, folder: Path) -> None:
             "sampler_config": {"_cls_name": "EntropyBoundSamplerConfig", "entropy_bound": 0.1},
         }
         tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=TOKENIZER, bos_token="<bos>", eos_token="<eos>", chat_template=TEMPLATE
+            tokenizer_object=TOKENIZER,
+            bos_token=markers.START_OF_TEXT,
+            eos_token=markers.END_OF_TEXT,
+            chat_template=TEMPLATE,
         )
         tokenizer.save_pretrained(folder)
     else:

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer, DiffusionGemmaForBlockDiffusion, Gemma4ImageProcessorPil
 
 from gemkiln import IMAGE_BUDGETS, Appliance
+from gemkiln.families.gemma import markers
 from gemkiln_export.starter.jobs import JOBS, Exchange, draw_exchange
 from gemkiln_export.starter.sequences import pictures_in, written_reply
 
@@ -110,8 +111,8 @@ def _inputs(tokenizer: Any, config: Any, case: Case) -> dict[str, Any]:
         inputs = dict(
             Gemma4ImageProcessorPil(max_soft_tokens=case.image_tokens)(images, return_tensors="pt")
         )
-        counts, (text, *rests) = inputs.pop("num_soft_tokens_per_image"), text.split("<|image|>")
+        counts, (text, *rests) = inputs.pop("num_soft_tokens_per_image"), text.split(markers.IMAGE)
         for count, rest in zip(counts, rests, strict=True):
-            text += f"<|image>{'<|image|>' * int(count)}<image|>{rest}"
+            text += markers.IMAGE_OPEN + markers.IMAGE * int(count) + markers.IMAGE_CLOSE + rest
     ids = torch.tensor([tokenizer.encode(text, add_special_tokens=False)])
     return {**inputs, "input_ids": ids, "mm_token_type_ids": (ids == config.image_token_id).long()}

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from gemkiln.chat.prompt.template import compile_template
+from gemkiln.families.gemma import markers
 from gemkiln.media.image_grid import size_image
 from gemkiln.options import IMAGE_BUDGETS
 from gemkiln_export.generated.tokenizer import MARKER_IDS, TEMPLATE
@@ -52,14 +53,15 @@ class Sequence:
 
 def written_reply(exchange: Exchange, *, thinking: bool) -> str:
     """The reply as the model writes it. Like DiffusionGemma, it opens with a thought, if empty."""
-    thought = f"<|channel>thought\n{exchange.thought if thinking else ''}<channel|>"
+    opening = markers.THOUGHT_OPEN + markers.MARKERS.thought_label
+    thought = f"{opening}{exchange.thought if thinking else ''}{markers.THOUGHT_CLOSE}"
     if exchange.messages[-1]["role"] == "tool":
-        thought = f"{exchange.thought}<channel|>" if thinking else ""
+        thought = f"{exchange.thought}{markers.THOUGHT_CLOSE}" if thinking else ""
     if exchange.call is None:
-        return f"{thought}{exchange.text}<turn|>"
+        return f"{thought}{exchange.text}{markers.TURN_CLOSE}"
     [(name, value)] = exchange.call["arguments"].items()
-    call = f'call:{exchange.call["name"]}{{{name}:<|"|>{value}<|"|>}}'
-    return f"{thought}<|tool_call>{call}<tool_call|><|tool_response>"
+    call = f"call:{exchange.call['name']}{{{name}:{markers.QUOTE}{value}{markers.QUOTE}}}"
+    return thought + markers.CALL_OPEN + call + markers.CALL_CLOSE + markers.RESULT_OPEN
 
 
 def draw_sequence(random: Random, earlier_turns: int) -> Sequence:
@@ -80,7 +82,7 @@ def draw_sequence(random: Random, earlier_turns: int) -> Sequence:
         tools=_offered_tools(random, exchange),
         enable_thinking=thinking,
         add_generation_prompt=True,
-        bos_token="<bos>",
+        bos_token=markers.START_OF_TEXT,
     )
     reply = TOKENIZER.encode(written_reply(exchange, thinking=thinking)).ids
     return _laid_out(random, job, TOKENIZER.encode(prompt).ids, reply, pictures_in(messages))
@@ -116,16 +118,16 @@ def _laid_out(
     old, repeats = _old_turns(random, prompt)
     for index, token in enumerate(prompt + reply):
         count = repeats if index in old else 1
-        if token != MARKER_IDS["<|image|>"]:
+        if token != MARKER_IDS[markers.IMAGE]:
             gap = WINDOW + round(repeats * len(old)) if old and index == old.stop else 1
             tokens.append((token, gap, count))
             continue
         cells, chosen, total = _sample_cells(random, images[len(pictures)])
         pictures.append(cells)
         *gaps, last = np.diff([-1, *chosen, total]).tolist()
-        tokens.append((MARKER_IDS["<|image>"], 1, count))
+        tokens.append((MARKER_IDS[markers.IMAGE_OPEN], 1, count))
         tokens += [(token, gap, count * total / len(chosen)) for gap in gaps]
-        tokens.append((MARKER_IDS["<image|>"], last, count))
+        tokens.append((MARKER_IDS[markers.IMAGE_CLOSE], last, count))
     ids, gaps, counts = map(list, zip(*tokens, strict=True))
     positions = (np.cumsum(gaps) - 1).tolist()
     return Sequence(job, ids, positions, counts, len(ids) - len(reply), pictures)
@@ -133,7 +135,7 @@ def _laid_out(
 
 def _old_turns(random: Random, prompt: list[int]) -> tuple[range, float]:
     """Now and then, the earliest turns stand for a conversation many times as long."""
-    opening = [MARKER_IDS["<|turn>"], TOKENIZER.token_to_id("user")]
+    opening = [MARKER_IDS[markers.TURN_OPEN], TOKENIZER.token_to_id("user")]
     starts = [index for index in range(len(prompt)) if prompt[index : index + 2] == opening]
     if len(starts) < 2 or random.random() < 0.5:
         return range(0), 1
