@@ -1,3 +1,4 @@
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -35,6 +36,9 @@ class Parsed(HTMLParser):
         ("\\[\na^2\n\\]", "msup"),
         ("Text:\n$$\nx = a\n- b^2\n$$", "msup"),
         ("\\[\nx = a\n+ b^2\n\\]", "msup"),
+        (r"3$\times$3", "mo"),
+        ("About 10$^3$ of H$_2$O", "msup"),
+        ("So $2x$ 3 times, for $5.", "mn"),
         ("See https://example.org/a.", "a"),
     ],
 )
@@ -46,6 +50,10 @@ def test_code_tables_maths_and_links_are_rendered(text, tag):
     "text",
     [
         "It costs $5, or $6 with tax.",
+        "It costs $5, or US$ 7.",
+        "From $5-$10, in US$/CA$.",
+        "It is 5$/day or 50$/year.",
+        "It is $5 (US$ 7), or R$ 30.",
         "Use $HOME/$USER here.",
         "A Vec<String> and a <div> tag, in main.py.",
         "<script>document.title = 1</script>",
@@ -96,3 +104,23 @@ def test_the_live_canvas_hides_markers_and_the_inspector_shows_them():
     assert (thought.text, thought.in_thought, unsure.text, unsure.in_thought) == ("Hm", 1, "a", 0)
     assert unsure.shade > surer.shade > thought.shade == 0
     assert [(p.text, p.repeats) for p in in_full(step)[-2:]] == [("c", 1), ("<pad>", 5)]
+
+
+@pytest.mark.parametrize(
+    "row, cells",
+    [
+        ("| $P(A|B)$ | last |", ["P(A|B)", "last"]),
+        ("| `a || b` | last |", ["a || b", "last"]),
+        ("first | ``a | `b` ``", ["first", "a | `b` "]),
+        (r"| \(|x|\) | `a \| b` |", ["|x|", "a | b"]),
+        (r"| $\|x\|$ | last |", ["‖x‖", "last"]),
+        ("|$5|$6|", ["$5", "$6"]),
+        ("| ` | ` |", ["`", "`"]),
+        ("| first | yes | no |", ["first", "yes | no"]),
+    ],
+)
+def test_a_row_with_pipes_in_its_cells_stays_whole(row, cells):
+    html = markdown(f"| `x|y` | b |\n|---|:-:|\n{row}\n\n```\n|-|\n| `a|b` |\n```")
+    found = [re.sub("<.*?>", "", cell) for cell in re.findall("<t[hd]\\b.*?>(.*?)</t[hd]>", html)]
+    assert found == ["x|y", "b", *cells]
+    assert "|-|\n| `a|b` |" in html

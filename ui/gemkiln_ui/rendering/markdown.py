@@ -20,12 +20,14 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from gemkiln_ui.rendering.dollars import formula_at
+from gemkiln_ui.rendering.table_rows import whole_rows_plugin
+
 LINK = re.compile(r"(https?://|mailto:)", re.IGNORECASE)
 BRACKETED_MATHS = re.compile(
     r"\\\((.{1,2000}?)\\\)|\\\[(\s.{1,4000}?|.{0,99}[=^_\\].{0,999}?)\\\]", re.DOTALL
 )
 BLOCK_DELIMITERS = {"$$": "$$", "\\[": "\\]"}
-SHELL_VARIABLE = re.compile(r"\$\{?[A-Z_]{2,}[^$]{0,200}\$\{?[A-Za-z_]")
 LINE_BREAK = re.compile(r"<br ?/?>")
 # Some lexers take seconds on a long or odd text.
 LONGEST_HIGHLIGHTED = 20_000
@@ -57,7 +59,7 @@ def _maths(latex: str, *, block: bool) -> str:
         formula = _latex.convert_with_local_state(latex, displaystyle=block)
     except LatexError:
         formula = f"<code>{escape(latex)}</code>"
-    return f'<span class="formula">{formula}</span>' if block else formula
+    return f'<span class="{"formula" if block else "inline-formula"}">{formula}</span>'
 
 
 def _bracketed_maths(state: StateInline, silent: bool) -> bool:
@@ -92,13 +94,16 @@ def _maths_block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return True
 
 
-def _shell_variable(state: StateInline, silent: bool) -> bool:
-    """In $HOME/$USER, the second sign closes no formula."""
-    if not SHELL_VARIABLE.match(state.src, state.pos, state.posMax):
+def _single_dollar(state: StateInline, silent: bool) -> bool:
+    """A sign that opens no formula is text. Double signs are left to the plugin."""
+    if state.src[state.pos] != "$" or state.src.startswith("$$", state.pos):
         return False
-    if not silent:
+    found = formula_at(state.src, state.pos, state.posMax)
+    if found and not silent:
+        state.push("math_inline", "math", 0).content = found[1]
+    elif not silent:
         state.pending += "$"
-    state.pos += 1
+    state.pos = found.end() if found else state.pos + 1
     return True
 
 
@@ -152,12 +157,13 @@ class _Parser(MarkdownIt):
 def _build_parser() -> MarkdownIt:
     parser = _Parser("gfm-like", {"html": False, "breaks": True})
     parser.linkify.set({"fuzzy_link": False})  # type: ignore[union-attr]  # main.py is no site
-    # These settings keep "$5 and $6" from being a formula.
+    # These settings keep a restaurant's "$$ or $$$" from being a formula.
     dollarmath_plugin(
         parser, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True
     )
     parser.inline.ruler.before("escape", "bracketed_maths", _bracketed_maths)
-    parser.inline.ruler.before("math_inline", "shell_variable", _shell_variable)
+    parser.inline.ruler.before("math_inline", "single_dollar", _single_dollar)
+    whole_rows_plugin(parser)
     parser.block.ruler.before("math_block", "maths_block", _maths_block, {"alt": ["paragraph"]})
     parser.inline.ruler.before("autolink", "line_break", _line_break)
     for kind in ("math_inline", "math_inline_double", "math_block"):
