@@ -90,6 +90,7 @@ class Options(BaseModel):
         None,
         "Tokens denoised together; auto starts narrow, which answers sooner on a CPU.",
         Use(mode="diffusion", flag=True),
+        json_schema_extra={"minimum": 1, "maximum": LONGEST_CANVAS},
     )
     temperature: float | None = option(
         None, "0 takes the likeliest token.", FOR_SAMPLING, ge=0, le=100

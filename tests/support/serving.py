@@ -28,11 +28,11 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def running(appliance, with_page=False, policy=None, **access):
+def running(appliance, with_page=False, port=0, policy=None, **access):
     """Yields its address. The appliance is closed with it."""
     with ExitStack() as stack:
         host, page = stack.enter_context(closing(ModelHolder(appliance))), None
-        listener = stack.enter_context(server.listen("127.0.0.1", 0, None))
+        listener = stack.enter_context(server.listen("127.0.0.1", port, None))
         if with_page:
             from gemkiln_ui.site import page_site
 

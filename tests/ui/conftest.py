@@ -21,9 +21,11 @@ def page(browser):
     faults, served = [], []
 
     def note(request):
+        if request.url.startswith((*served, "data:", "blob:")):
+            return
         if request.is_navigation_request() and not request.frame.parent_frame:
             served.append("/".join(request.url.split("/")[:3]) + "/")
-        if not request.url.startswith((*served, "data:", "blob:")):
+        else:
             faults.append(request.url)
 
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:

@@ -12,6 +12,12 @@ from tests.support.scripted import Scripted, Stepped, certain, saying, tokens
 from tests.support.serving import wait_until
 
 LONG = "**Bold** and then " + "more words " * 6
+SMALL_CONTROLS = """
+[...document.querySelectorAll("#tabs :is(button, summary, select, input, textarea)")]
+  .map((one) => one.matches("[type=radio], [type=checkbox]") ? one.closest("label") : one)
+  .filter((one) => one.checkVisibility() && !one.closest("[aria-hidden=true]"))
+  .filter((one) => Math.min(one.offsetWidth, one.offsetHeight) < 44)
+  .map((one) => one.outerHTML.slice(0, 150))"""
 
 
 def test_a_reply_sharpens_in_place_becomes_markdown_and_can_be_replayed(page, chatting, bundles):
@@ -46,32 +52,9 @@ def test_a_reply_sharpens_in_place_becomes_markdown_and_can_be_replayed(page, ch
     expect(step).to_contain_text("Canvas 1, step 2")
     expect(step.locator(".accepted")).to_contain_text("16 of 16")
     page.keyboard.press("End")
-    expect(step).to_contain_text("Canvas 6, step 3")
-
-
-@pytest.mark.parametrize("leave", ["stop", "close"])
-def test_stop_or_closing_the_tab_ends_the_work_within_a_step(page, chatting, bundles, leave):
-    chat = chatting(appliance := Stepped(bundles(), LONG))
-    chat.send("Hi")
-    appliance.allow(4)
-    expect(chat.reply).to_contain_text("Canvas 2, step 1")
-    wait_until(lambda: appliance.passes == 5)
-    if leave == "stop":
-        chat.button("Stop").click()
-    else:
-        address, other = page.url, page.context.new_page()
-        page.close()
-        wait_until(lambda: not appliance.load.running)
-        chat = Chat(other, address)
-    expect(chat.reply.locator(".facts")).to_have_text("Stopped")
-    expect(chat.reply.locator(".answer")).to_have_text("Bold and the")
-    appliance.allow()
-    chat.button("Continue").click()
-    chat.wait_for_reply()
-    expect(chat.reply.locator(".answer")).to_contain_text("Bold and theBold and then")
-    assert appliance.passes == 5 + 18
-    assert f"<channel|>{LONG[:16]}" in appliance.prompts()[1]
-    chat.ask("Next")
+    expect(step).to_contain_text("Canvas 6, step 3 of 3 step 18 of 18 in the reply")
+    expect(step.locator(".entropy .runs span")).to_have_text([*"123456"])
+    expect(step.locator(".entropy .runs .current")).to_have_text("6")
 
 
 def test_retry_and_edit_keep_every_version(page, chatting, bundles):
@@ -105,14 +88,14 @@ def test_retry_and_edit_keep_every_version(page, chatting, bundles):
     expect(answer).to_have_text("My own")
     chat.button("Earlier version", chat.log.locator(".user")).click()
     expect(typed).to_have_text(["First"])
-    expect(answer).to_have_text("Reply 2")
+    expect(answer).to_have_text("Reply 1")  # as it was chosen, though Reply 2 is newer
     page.reload()
-    expect(answer).to_have_text("Reply 2")
+    expect(answer).to_have_text("Reply 1")
     expect(chat.box).to_have_value("Unsent")
 
 
 def test_settings_reach_the_model_and_come_back_with_their_conversation(page, chatting, bundles):
-    said = '<|channel>thought\nHm.<channel|><|tool_call>call:look{at:<|"|><b><|"|>}<tool_call|>'
+    said = '<|channel>thought\nHm.<channel|><|tool_call>call:look{city:<|"|><b><|"|>}<tool_call|>'
     chat = chatting(appliance := Stepped(bundles(), said))
     appliance.allow()
     panel = chat.open_settings()
@@ -123,7 +106,14 @@ def test_settings_reach_the_model_and_come_back_with_their_conversation(page, ch
     panel.get_by_label("Seed").fill("7")
     panel.get_by_text("Raw settings").click()
     panel.get_by_label("Most steps").fill("2")
-    panel.get_by_label("Tools").fill('[{"type": "function", "function": {"name": "look"}}]')
+    panel.get_by_role("button", name="Tools").click()
+    tools = panel.get_by_label("Tools, as a JSON list")
+    tools.fill("[")
+    expect(chat.meter).to_contain_text("See Tools in Settings")
+    tools.fill("")
+    chat.button("Fill in an example").first.click()
+    expect(tools).to_have_value(re.compile("get_weather"))
+    tools.fill(tools.input_value().replace("get_weather", "look"))
     expect(chat.meter.locator(".chip")).to_have_count(5)
     chat.ask("Look")
     expect(chat.reply.locator(".facts")).to_contain_text("seed 7")
@@ -131,8 +121,14 @@ def test_settings_reach_the_model_and_come_back_with_their_conversation(page, ch
     expect(chat.reply.locator(".thought")).to_be_hidden()
     chat.reply.get_by_text("Thinking").click()
     expect(chat.reply.locator(".thought")).to_have_text("Hm.", use_inner_text=True)
-    expect(chat.reply.locator(".call")).to_contain_text(re.compile(r'look.*"at": "<b>"', re.DOTALL))
+    expect(chat.reply.locator(".call")).to_contain_text(
+        re.compile(r'look.*"city": "<b>"', re.DOTALL)
+    )
     chat.reply.get_by_label("Its result").fill("a cat")
+    chat.button("New chat").click()
+    expect(chat.log.locator(".welcome")).to_be_visible()
+    chat.listed.click()
+    expect(chat.reply.get_by_label("Its result")).to_have_value("a cat")
     chat.button("Send the result").click()
     expect(chat.log.locator(".reply .facts")).to_have_count(2)
     assert "Be brief." in appliance.prompts()[0] and "a cat" in appliance.prompts()[1]
@@ -146,8 +142,9 @@ def test_settings_reach_the_model_and_come_back_with_their_conversation(page, ch
     expect(chat.meter.locator(".chip")).to_have_count(5)
     panel.get_by_label("Seed").fill("8")
     expect(chat.meter).to_contain_text("Seed 8")
-    page.reload()
-    expect(panel.get_by_label("Seed")).to_have_value("8")
+    address, other = page.url, page.context.new_page()
+    page.close()
+    expect(Chat(other, address).open_settings().get_by_label("Seed")).to_have_value("8")
 
 
 def test_the_meter_warns_before_the_limit_and_a_refused_message_is_kept(chatting, bundles):
@@ -219,6 +216,7 @@ def test_conversations_are_searched_renamed_exported_and_deleted_by_keyboard(
     page.once("dialog", lambda dialog: dialog.accept())
     choose(4)
     expect(chat.listed).to_have_count(0)
+    expect(page.locator("#search")).to_be_focused()
     page.locator("#search").fill("")
     expect(chat.listed).to_have_text(["Something else"])
 
@@ -228,11 +226,21 @@ def test_at_phone_width_nothing_overflows(page, chatting, bundles, scheme):
     page.set_viewport_size({"width": 360, "height": 640})
     page.emulate_media(color_scheme=scheme)
     said = f"```\n{'code ' * 30}\n```\n\n|{'wide|' * 15}\n|{'-|' * 15}\n\n{'w' * 90}"
+    said += f"\n\nSo ${'a+' * 40}b$.\n\n$${'c+' * 40}d$$"
     chat = chatting(saying(bundles(), said))
     chat.ask("x" * 90)
     for part in ("html", "#scroller", "#composer"):
         assert page.locator(part).evaluate("e => e.scrollWidth <= e.clientWidth"), part
+    for part in (".inline-formula", ".formula", ".wide"):
+        assert page.locator(part).evaluate("e => (e.scrollLeft = 50, e.scrollLeft)") == 50, part
     chat.attach(*[{"name": f"{n}.txt", "mimeType": "", "buffer": b"a"} for n in range(4)])
+    expect(chat.tray.get_by_text("4 files")).to_be_in_viewport()
+    assert not page.evaluate(SMALL_CONTROLS)
+    refused = [
+        {"name": f"{n}.png", "mimeType": "", "buffer": b"\x89PNG\r\n\x1a\n"} for n in range(8)
+    ]
+    page.locator("#chooser").set_input_files(refused)
+    expect(page.get_by_text("8 problems")).to_be_in_viewport()
     chat.box.fill("a line\n" * 20)
     for part in (chat.button("Send"), chat.meter):
         expect(part).to_be_in_viewport(ratio=1)
@@ -241,6 +249,10 @@ def test_at_phone_width_nothing_overflows(page, chatting, bundles, scheme):
     expect(chat.listed).to_be_hidden()
     chat.button("Conversations").click()
     expect(chat.listed).to_be_in_viewport()
+    assert not page.evaluate(SMALL_CONTROLS)
+    chat.button("Close the list").click()
+    chat.open_settings()
+    assert not page.evaluate(SMALL_CONTROLS)
 
 
 def test_typed_markup_stays_text_and_a_reply_loads_and_runs_nothing(page, chatting, bundles):
@@ -262,7 +274,7 @@ def test_typed_markup_stays_text_and_a_reply_loads_and_runs_nothing(page, chatti
         expect(page.locator("#step")).to_contain_text("![x](http")
         assert chat.log.locator(".typed").text_content() == typed
         expect(chat.reply).to_contain_text("[picture: x] <img src=")
-        assert (page.title(), page.locator("#chat img").count()) == ("gemkiln", 0)
+        assert page.title().startswith("**a** <b>b</b>") and not page.locator("#chat img").count()
         elsewhere.shutdown()
     assert not visits
     assert "default-src 'self'" in page.request.get(page.url).headers["content-security-policy"]

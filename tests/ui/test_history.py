@@ -6,6 +6,7 @@ import json
 import lzma
 import sqlite3
 from contextlib import closing, contextmanager
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,8 @@ def page_client(bundle):
 
 
 @pytest.fixture
-def client(bundles, own_home):
+def client(bundles, own_home, monkeypatch):
+    monkeypatch.setattr("gemkiln_ui.chat.playback.STEP_SECONDS", 0.001)
     with page_client(bundles()) as web:
         yield web
 
@@ -37,7 +39,8 @@ def send(client, text, photo=False, **fields):
     if photo:
         fields["files"] = [client.post("files?name=a.png", content=PHOTO).json()]
     response = client.post("send", json={"text": text, **fields})
-    return json.loads(response.text.splitlines()[-1])["view"]
+    conversation = json.loads(response.text.splitlines()[0])["conversation"]
+    return client.get("view", params={"conversation": conversation}).json()
 
 
 def found(client, search):
@@ -120,8 +123,13 @@ def test_every_released_version_opens_whole(tmp_path, version):
         store = ConversationStore(database)
         [listed] = store.listings("colour", 9)
         conversation = store.conversation(listed.id)
-        asked, answer = conversation.thread(conversation.leaf)
+        asked, answer = store.messages(conversation.thread(conversation.leaf))
         assert (conversation.settings["seed"], len(conversation.children(asked.id))) == ("7", 2)
         assert (answer.text, answer.stats["steps"]) == ("The main colour is red.", 2)
-        assert store.file(asked.files[0].digest, "").startswith(b"\x89PNG")
-        assert " red" in store.step(answer.id, 1).pieces
+        assert store.uploads.content(asked.files[0].digest, "").startswith(b"\x89PNG")
+        assert " red" in store.steps.at(answer.id, 1).pieces
+        assert (answer.tokens, answer.seconds) == itemgetter("returned_tokens", "seconds")(
+            answer.stats
+        )
+        assert conversation.last_shown_leaf(asked.id) == answer.id
+        assert not database.fault

@@ -46,10 +46,18 @@ def test_the_starter_offers_the_real_model_and_another_is_imported_and_loaded(
     page.get_by_label("Download").fill("--no such; model")
     chat.button("Pull").click()
     expect(status).to_contain_text("There is no model '--no such; model' to pull")
-    page.get_by_label("From a disk").fill(str(bundles("gemma4-plain")))
-    page.get_by_label("Name in the store").fill("other")
+    page.get_by_label("From a disk").fill(str(bundles("gemma4-text")))
+    page.locator("#import").get_by_label("Name in the store").fill("other")
     chat.button("Import").click()
     expect(status).to_contain_text("Ready to load")
+    for box in page.get_by_label("Name in the store").all():
+        expect(box).to_have_value("")
+    page.once("dialog", lambda dialog: dialog.accept())
+    chat.button("Remove other").click()
+    expect(models).to_contain_text("Removed other")
+    expect(status).not_to_contain_text("Ready to load")
+    page.locator("#import").get_by_label("Name in the store").fill("other")
+    chat.button("Import").click()
     chat.button("Load other").click()
     expect(models).to_contain_text("other is loaded")
     listed = page.request.get(f"{page.url.partition('#')[0]}v1/models").json()
@@ -64,6 +72,9 @@ def test_the_starter_offers_the_real_model_and_another_is_imported_and_loaded(
     expect(chat.meter).to_contain_text("Raw settings")
     chat.ask("Go on")
     expect(chat.reply).to_have_attribute("aria-label", "other")
+    expect(chat.button("Attach files")).to_have_attribute("title", re.compile("^Attach text files"))
+    page.get_by_role("tab", name="Fill and read").click()
+    expect(chat.button("Fill")).to_be_disabled()
 
 
 def test_a_switch_frees_the_old_model_first_and_a_failed_one_brings_it_back(

@@ -1,4 +1,7 @@
-"""Sends a running reply to a browser, as a line of JSON for each change."""
+"""Sends a running reply to a tab, as a line of JSON for each change.
+
+A feed only watches: the reply goes on if its connection closes.
+"""
 
 import json
 import time
@@ -8,54 +11,41 @@ import anyio
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
-from starlette.types import Receive, Scope, Send
 
-from gemkiln import GemkilnError
-from gemkiln_ui.chat.actions import Chat
-from gemkiln_ui.chat.running import RunningReply
-from gemkiln_ui.rendering.views import LiveParts, transcript
+from gemkiln_ui.chat.playback import Playback
+from gemkiln_ui.chat.running import Frame, RunningReply
+from gemkiln_ui.rendering.live import LiveParts
 
 LINES = "application/x-ndjson"
-FRAME_SECONDS, KEEP_ALIVE_SECONDS = 0.015, 5
+POLL_SECONDS, KEEP_ALIVE_SECONDS = 0.015, 5
 # Rendering holds the interpreter's lock, which the scheduler needs between steps.
 REST_PER_RENDER = 9
 
 
-class ReplyFeed(StreamingResponse):
-    """The connection that `owns` a reply stops it by closing, as it does when its tab closes."""
+def reply_feed(reply: RunningReply, first: Frame, request: Request) -> StreamingResponse:
+    """Plays from the frame `first`. The last line has `ended`, and the reply's error, if any."""
+    lines = (json.dumps(line) + "\n" async for line in _changes(reply, first, request))
+    return StreamingResponse(lines, headers={"X-Accel-Buffering": "no"}, media_type=LINES)
 
-    def __init__(self, chat: Chat, reply: RunningReply, request: Request, *, owns: bool) -> None:
-        self._chat, self._reply, self._request, self._owns = chat, reply, request, owns
-        headers = {"X-Accel-Buffering": "no"}
-        super().__init__(self._lines(), headers=headers, media_type=LINES)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            if self._owns:
-                self._reply.stop()
-
-    async def _lines(self) -> AsyncIterator[str]:
-        reply, parts, version = self._reply, LiveParts(self._reply), -1
-        yield await run_in_threadpool(self._whole)
-        sent = rested = time.monotonic()
-        while not reply.ended.is_set():
-            if await self._request.is_disconnected():
-                return
-            now = time.monotonic()
-            if now >= rested and (version != reply.version or now > sent + KEEP_ALIVE_SECONDS):
-                version, changed = reply.version, await run_in_threadpool(parts.changed)
-                sent = time.monotonic()
-                rested = sent + min(REST_PER_RENDER * (sent - now), 1)
-                yield json.dumps({"message": reply.message.id, "parts": changed}) + "\n"
-            await anyio.sleep(FRAME_SECONDS)
-        yield await run_in_threadpool(self._whole)
-
-    def _whole(self) -> str:
-        message = self._reply.message
-        try:
-            line = {"view": transcript(self._chat, message.conversation), "error": message.error}
-        except GemkilnError as error:
-            line = {"error": str(error)}
-        return json.dumps(line) + "\n"
+async def _changes(
+    reply: RunningReply, first: Frame, request: Request
+) -> AsyncIterator[dict[str, object]]:
+    parts, playback = LiveParts(reply.work.settings), Playback(first)
+    place = {"conversation": first.message.conversation, "message": first.message.id}
+    yield place | {"parts": await run_in_threadpool(parts.changed, first)}
+    shown, sent, rested = (first, False), time.monotonic(), 0.0
+    while not await request.is_disconnected():
+        now, has_ended, newest = time.monotonic(), reply.ended.is_set(), reply.frame
+        was_cut_short = newest.message.state in ("stopped", "failed")
+        frame = playback.frame(newest, list(reply.recent_steps), now)
+        if has_ended and (frame is newest or was_cut_short):
+            last = await run_in_threadpool(parts.changed, newest)
+            yield {"parts": last, "ended": True, "error": newest.message.error}
+            return
+        if now >= rested and ((frame, has_ended) != shown or now > sent + KEEP_ALIVE_SECONDS):
+            changed = await run_in_threadpool(parts.changed, frame)
+            shown, sent = (frame, has_ended), time.monotonic()
+            rested = sent + min(REST_PER_RENDER * (sent - now), 1)
+            yield {"parts": changed, "isPlayback": has_ended}
+        await anyio.sleep(POLL_SECONDS)

@@ -48,15 +48,15 @@ def styles() -> str:
     return "\n".join([*sheets, code_colours()])
 
 
-def build_page(holder: ModelHolder, puller: Puller) -> gr.Blocks:
+def build_page(holder: ModelHolder, puller: Puller, *, has_key: bool) -> gr.Blocks:
     page = gr.Blocks(title="gemkiln", analytics_enabled=False, fill_width=True)
     with page, gr.Tabs(elem_id="tabs") as tabs:
         with gr.Tab("Chat", id="chat", elem_id="chat-tab"), gr.Row(elem_id="chat-row"):
-            chat: Any = fragment(render("chat"), elem_id="chat", js_on_load=START)
+            chat: Any = fragment(render("chat", has_key=has_key), elem_id="chat", js_on_load=START)
             with gr.Column(elem_id="settings"):
                 build_settings_panel(holder, show=chat.select, adapt=chat.apply)
         with gr.Tab("Fill and read", id="gaps", elem_classes="sheet"):
-            build_gaps_tab(holder)
+            build_gaps_tab(holder, adapt=chat.apply)
         with gr.Tab("Models", id="models", elem_classes="sheet") as models:
             build_models_tab(holder, puller, opened=[models.select, chat.expand])
         chat.expand(lambda: gr.Tabs(selected="models"), None, tabs, **PRIVATE)

@@ -1,7 +1,5 @@
 """The routes behind the Chat tab. None takes a path or an address: a file is named by its hash."""
 
-import json
-import re
 from typing import Annotated, Literal
 from urllib.parse import quote
 
@@ -12,10 +10,12 @@ from starlette.concurrency import run_in_threadpool
 
 from gemkiln import RequestError
 from gemkiln_ui.chat.actions import Chat, UnsentMessage
+from gemkiln_ui.chat.running import RunningReply
 from gemkiln_ui.chat.settings import Settings
-from gemkiln_ui.feed import LINES, ReplyFeed
+from gemkiln_ui.feed import reply_feed
 from gemkiln_ui.history.records import Json, StoredFile
 from gemkiln_ui.rendering import export, pictures, views
+from gemkiln_ui.rendering.transcript import ViewRequest, transcript
 
 Index = Annotated[int, Path(ge=0, lt=2**63)]
 EXPORT_TYPES = {"md": "text/markdown", "json": "application/json"}
@@ -41,11 +41,13 @@ class ChatRoutes:
     def router(self) -> APIRouter:
         router = APIRouter(prefix="/page")
         for method, path, handler in (
+            ("GET", "/pulse", self.pulse),
             ("GET", "/view", self.view),
             ("GET", "/conversations", self.listing),
-            ("GET", "/conversations/{identity}/live", self.follow),
+            ("GET", "/conversations/{identity}/reply", self.follow),
             ("GET", "/conversations/{identity}/export/{form}", self.export),
-            ("POST", "/conversations/{identity}/stop", self.stop),
+            # A server that is draining takes no POST, and a reply must still be stoppable.
+            ("DELETE", "/conversations/{identity}/reply", self.stop),
             ("POST", "/conversations/{identity}/rename", self.rename),
             ("POST", "/conversations/{identity}/delete", self.delete),
             ("POST", "/composer", self.composer),
@@ -63,24 +65,29 @@ class ChatRoutes:
             router.add_api_route(path, handler, methods=[method], response_model=None)
         return router
 
-    def view(self, conversation: str = "") -> Json:
-        return views.transcript(self._chat, conversation)
+    def pulse(self) -> Json:
+        """Every open tab asks for this every few seconds."""
+        self._chat.presence.note_tab()
+        return {"revision": self._store.revision()}
+
+    def view(self, asked: Annotated[ViewRequest, Query()]) -> Json:
+        return transcript(self._chat, asked)
 
     def listing(self, search: str = "", limit: Annotated[int, Query(ge=1, le=10**6)] = 100) -> Json:
         return {"html": views.listing(self._chat, search, limit)}
 
     def follow(self, identity: str, request: Request) -> Response:
         if reply := self._chat.running.get(identity):
-            return ReplyFeed(self._chat, reply, request, owns=False)
-        return Response(json.dumps({"view": self.view(identity)}) + "\n", media_type=LINES)
+            return reply_feed(reply, reply.frame, request)
+        return Response(status_code=204)
 
     def export(self, identity: str, form: Literal["md", "json"]) -> Response:
         conversation = self._store.conversation(identity)
         if form == "json":
             content = export.as_json(conversation, self._store)
         else:
-            content = export.as_markdown(conversation, self._chat.files.attached)
-        name = re.sub(r"[^\w ,-]", "", conversation.title)[:60].strip() or "conversation"
+            content = export.as_markdown(conversation, self._store, self._chat.files.attached)
+        name = export.file_name(conversation.title)
         disposition = f"attachment; filename*=UTF-8''{quote(name)}.{form}"
         return Response(content, 200, {"Content-Disposition": disposition}, EXPORT_TYPES[form])
 
@@ -91,34 +98,32 @@ class ChatRoutes:
         self._store.rename(identity, title.text)
 
     def delete(self, identity: str) -> None:
-        self._chat.stop(identity)
-        self._store.delete(identity)
+        self._chat.delete(identity)
 
     def composer(self, unsent: UnsentMessage) -> Json:
         return views.composer(self._chat, unsent)
 
     def send(self, unsent: UnsentMessage, request: Request) -> Response:
-        return ReplyFeed(self._chat, self._chat.send(unsent), request, owns=True)
+        return _from_its_start(self._chat.send(unsent), request)
 
     def retry(self, message: Index, body: ReplyRequest, request: Request) -> Response:
-        return ReplyFeed(self._chat, self._chat.retry(message, body.settings), request, owns=True)
+        return _from_its_start(self._chat.retry(message, body.settings), request)
 
     def resume(self, message: Index, body: ReplyRequest, request: Request) -> Response:
-        return ReplyFeed(self._chat, self._chat.resume(message, body.settings), request, owns=True)
+        return _from_its_start(self._chat.resume(message, body.settings), request)
 
     def give_results(self, message: Index, body: ReplyRequest, request: Request) -> Response:
         reply = self._chat.give_results(message, body.results, body.settings)
-        return ReplyFeed(self._chat, reply, request, owns=True)
+        return _from_its_start(reply, request)
 
     def revise(self, message: Index, words: Revision) -> None:
         self._chat.revise(message, words.text)
 
     def show(self, message: Index) -> None:
-        conversation = self._store.holding(message)
-        self._store.show_branch(conversation.id, conversation.newest_leaf(message))
+        self._chat.show(message)
 
     def inspect(self, message: Index, index: int | None = None) -> Json:
-        return views.inspector(self._store, message, index)
+        return views.inspector(self._store.steps, message, index)
 
     async def upload(self, request: Request, name: str, image_tokens: int = 280) -> StoredFile:
         content = await request.body()
@@ -131,13 +136,18 @@ class ChatRoutes:
         name: str,
         image_tokens: int,
         strip_tokens: int | None = None,
+        encoding: str | None = None,
         small: bool = False,
     ) -> Response:
         """What the model gets. The file itself is never served, so it cannot run as markup."""
-        self._store.require_file(digest, name)
+        self._store.uploads.require(digest, name)
         attached = self._chat.files.attached(
             StoredFile(
-                digest=digest, name=name, image_tokens=image_tokens, strip_tokens=strip_tokens
+                digest=digest,
+                name=name,
+                image_tokens=image_tokens,
+                strip_tokens=strip_tokens,
+                encoding=encoding,
             )
         )
         if attached.text is not None:
@@ -149,4 +159,8 @@ class ChatRoutes:
         return Response(content, media_type="image/png")
 
     def discard(self, digest: str) -> None:
-        self._store.discard_file(digest)
+        self._store.uploads.discard(digest)
+
+
+def _from_its_start(reply: RunningReply, request: Request) -> Response:
+    return reply_feed(reply, reply.first_frame, request)

@@ -18,9 +18,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gemkiln import GemkilnError
 from gemkiln.api.holder import ModelHolder
 from gemkiln_ui.chat.actions import Chat
+from gemkiln_ui.chat.wording import in_page_words
 from gemkiln_ui.guard import OwnFilesOnly
 from gemkiln_ui.history.database import Database
-from gemkiln_ui.history.store import ConversationStore, GoneError
+from gemkiln_ui.history.records import GoneError
+from gemkiln_ui.history.store import ConversationStore
 from gemkiln_ui.page import STATIC, THEME, build_page, styles
 from gemkiln_ui.routes import ChatRoutes
 from gemkiln_ui.sign_in import SignIn
@@ -57,7 +59,8 @@ def page_site(holder: ModelHolder, data_folder: Path, key: str | None) -> Iterat
     with (
         _private_uploads(),
         closing(Database(data_folder)) as database,
-        closing(Chat(holder, ConversationStore(database))) as chat,
+        closing(ConversationStore(database)) as store,
+        closing(Chat(holder, store)) as chat,
         closing(Puller()) as puller,
     ):
         if database.fault:
@@ -88,7 +91,7 @@ def _build_site(chat: Chat, puller: Puller, key: str | None) -> FastAPI:
     site.mount("/page/static", StaticFiles(directory=STATIC))
     gr.mount_gradio_app(
         site,
-        build_page(chat.holder, puller),
+        build_page(chat.holder, puller, has_key=bool(key)),
         path="/",
         theme=THEME,
         head=f"<style>{styles()}</style>",  # Gradio would rewrite the selectors of `css`
@@ -103,7 +106,7 @@ def _build_site(chat: Chat, puller: Puller, key: str | None) -> FastAPI:
 
 
 async def _refusal(_request: Request, error: Exception) -> JSONResponse:
-    reason = str(error)
+    reason = in_page_words(error)
     if isinstance(error, RequestValidationError):
         reason = f"The page's request cannot be used: {error.errors()[0]['msg']}. Reload the page."
     elif isinstance(error, UnicodeEncodeError):

@@ -1,20 +1,22 @@
 """What a person can do to a conversation. A refused action changes nothing."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 from pydantic import BaseModel
 
-from gemkiln import RequestError
+from gemkiln import RequestError, WaitEstimator
 from gemkiln.api.holder import ModelHolder
 from gemkiln_ui.chat.files import Files
-from gemkiln_ui.chat.prompts import begun, prompt_of
-from gemkiln_ui.chat.running import RunningReply
+from gemkiln_ui.chat.presence import Presence
+from gemkiln_ui.chat.prompts import Prompts, Thread
+from gemkiln_ui.chat.running import RunningReply, Work
 from gemkiln_ui.chat.settings import Settings
-from gemkiln_ui.history.records import Conversation, Json, Message, StoredFile
-from gemkiln_ui.history.store import ConversationStore, GoneError
+from gemkiln_ui.history.records import Conversation, GoneError, Json, Message, StoredFile
+from gemkiln_ui.history.store import ConversationStore
 
+OUT_OF_DATE = "This tab is out of date. Reload it."
 ENDING_SECONDS = 5
 
 
@@ -31,78 +33,92 @@ class UnsentMessage(BaseModel):
 class Chat:
     def __init__(self, holder: ModelHolder, store: ConversationStore) -> None:
         self.holder, self.store = holder, store
-        self.files = Files(holder, store)
+        self.files = Files(holder, store.uploads)
+        self.prompts = Prompts(store, self.files)
         # By conversation, each of which has one reply at a time.
         self.running: dict[str, RunningReply] = {}
+        self.presence = Presence(self._stop_all)
         self._starting = threading.Lock()
 
-    def thread_with(self, unsent: UnsentMessage) -> list[Message]:
-        earlier = []
+    def thread_with(self, unsent: UnsentMessage) -> Thread:
+        conversation, earlier = None, []
         if unsent.conversation:
             conversation = self.store.conversation(unsent.conversation)
-            if unsent.parent not in (None, *conversation.messages):
-                raise GoneError("This tab is out of date. Reload it.")
-            earlier = conversation.thread(unsent.parent)
+            if unsent.parent is not None and unsent.parent not in conversation.nodes:
+                raise GoneError(OUT_OF_DATE)
+            earlier = conversation.exchanges(unsent.parent)
         asked = Message(
             conversation=unsent.conversation,
-            parent=earlier[-1].id if earlier else None,
+            parent=earlier[-1][-1] if earlier else None,
             role="user",
             text=unsent.text,
             files=[*map(self.files.measured, unsent.files)],
         )
-        return [*earlier, asked]
+        return Thread(conversation, earlier, [asked])
 
     def send(self, unsent: UnsentMessage) -> RunningReply:
         if not (unsent.text.strip() or unsent.files):
             raise RequestError("The message is empty. Type something, or attach a file.")
         thread = self.thread_with(unsent)
-        return self._answer(thread, unsent.settings, lambda reply: [thread[-1], reply])
+        return self._answer(thread, unsent.settings, lambda reply: [*thread.current, reply])
 
     def retry(self, identity: int, settings: Settings) -> RunningReply:
         conversation, earlier = self._reply(identity)
-        return self._answer(conversation.thread(earlier.parent), settings, lambda reply: [reply])
+        return self._answer(self._thread(conversation, earlier.parent), settings, lambda r: [r])
 
     def give_results(self, identity: int, results: list[str], settings: Settings) -> RunningReply:
-        conversation, asking = self._reply(identity)
+        conversation, _ = self._reply(identity)
+        thread = self._thread(conversation, identity)
+        asking = thread.current[-1]
         if not asking.calls or len(results) != len(asking.calls):
             raise RequestError("Each call needs one result. Reload the page.")
         for call, result in zip(asking.calls, results, strict=True):
             call.result = result
 
         def to_add(reply: Message) -> list[Message]:
-            if conversation.children(identity):  # what followed the earlier results keeps them
-                return [asking, reply]
+            if self.store.conversation(conversation.id).children(identity):
+                return [asking, reply]  # what followed the earlier results keeps them
             self.store.save(asking)
             return [reply]
 
-        return self._answer(conversation.thread(identity), settings, to_add)
+        return self._answer(thread, settings, to_add)
 
     def resume(self, identity: int, settings: Settings) -> RunningReply:
         conversation, reply = self._reply(identity)
-        if reply.calls or conversation.children(identity):
-            raise RequestError("Only a conversation's last reply can be continued. Use Retry.")
-        prompt = prompt_of(conversation.thread(reply.parent), settings.system, self.files)
-        options = settings.options(self.holder.appliance)
-        if reply.text or reply.thinking:
-            prompt.append(begun(reply))
-            options |= {"continue_final_message": True}
-            options["thinking"] |= not reply.text  # or the rest of a thought would be dropped
+        thread = self._thread(conversation, reply.parent)
 
-        def save() -> Message:
-            reply.state, reply.error, reply.stats = "running", "", None
-            reply.model = self.holder.appliance.name
-            self.store.save(reply)
-            self.store.touch(reply, settings.model_dump())
-            return reply
+        def save(model: str) -> Message:
+            if reply.calls or self.store.conversation(conversation.id).children(identity):
+                raise RequestError("Only a conversation's last reply can be continued. Use Retry.")
+            if self.store.message(identity) != reply:  # another server has written more meanwhile
+                raise RequestError(OUT_OF_DATE)
+            resumed = reply.model_copy(update=self._running_by(model))
+            self.store.save(resumed)
+            self.store.touch(resumed, settings.model_dump())
+            return resumed
 
-        return self._start(conversation.id, prompt, options, save)
+        begun = reply if reply.text or reply.thinking else None
+        return self._start(replace(thread, begun=begun), settings, save)
 
     def revise(self, identity: int, text: str) -> None:
         """The edit becomes another version of the reply."""
         conversation, reply = self._reply(identity)
-        self._require_idle(conversation.id)
         kept = reply.model_dump(include={"conversation", "parent", "role", "thinking", "model"})
-        self.store.add([Message(**kept, text=text, state="edited")], conversation.settings)
+        with self.store.database.writing():
+            self._require_idle(conversation.id)
+            self.store.add([Message(**kept, text=text, state="edited")], conversation.settings)
+
+    def show(self, identity: int) -> None:
+        """Shows a message, and below it the versions that were last shown there."""
+        conversation = self.store.conversation(self.store.message(identity).conversation)
+        self.store.show_branch(conversation.id, conversation.last_shown_leaf(identity))
+
+    def delete(self, conversation: str) -> None:
+        self.stop(conversation)
+        with self.store.database.writing():
+            self._require_idle(conversation)
+            self.store.delete(conversation)
+        self.store.database.wipe_journal()
 
     def stop(self, conversation: str) -> None:
         if reply := self.running.get(conversation):
@@ -110,62 +126,81 @@ class Chat:
             reply.ended.wait(ENDING_SECONDS)
 
     def close(self) -> None:
+        self.presence.close()
+        self._stop_all()
+
+    def _stop_all(self) -> None:
         for conversation in list(self.running):
             self.stop(conversation)
 
     def _reply(self, identity: int) -> tuple[Conversation, Message]:
-        conversation = self.store.holding(identity)
-        if conversation.messages[identity].role != "assistant":
+        if (reply := self.store.message(identity)).role != "assistant":
             raise RequestError("That message is not a reply. Reload the page.")
-        return conversation, conversation.messages[identity]
+        return self.store.conversation(reply.conversation), reply
+
+    def _thread(self, conversation: Conversation, last: int | None) -> Thread:
+        *earlier, current = conversation.exchanges(last)
+        return Thread(conversation, earlier, self.store.messages(current))
+
+    def _running_by(self, model: str) -> Json:
+        return {"state": "running", "error": "", "model": model, "writer": self.store.writers.own}
 
     def _answer(
-        self,
-        thread: Sequence[Message],
-        settings: Settings,
-        to_add: Callable[[Message], list[Message]],
+        self, thread: Thread, settings: Settings, to_add: Callable[[Message], list[Message]]
     ) -> RunningReply:
         """`to_add` gives the messages to store, of which the new reply is the last."""
-        last, appliance = thread[-1], self.holder.appliance
-        place: Json = {
-            "conversation": last.conversation,
-            "parent": last.id,
-            "model": appliance.name,
-        }
-        reply = Message(role="assistant", state="running", **place)
+        last = thread.current[-1]
 
-        def save() -> Message:
+        def save(model: str) -> Message:
+            place: Json = {"conversation": last.conversation, "parent": last.id}
+            reply = Message(role="assistant", **place, **self._running_by(model))
             return self.store.add(to_add(reply), settings.model_dump())
 
-        prompt = prompt_of(thread, settings.system, self.files)
-        return self._start(last.conversation, prompt, settings.options(appliance), save)
+        return self._start(thread, settings, save)
 
     def _start(
-        self,
-        conversation: str,
-        prompt: list[Json],
-        options: dict[str, Any],
-        save: Callable[[], Message],
+        self, thread: Thread, settings: Settings, save: Callable[[str], Message]
     ) -> RunningReply:
+        """`save` stores the reply of the model that it is given, once that has accepted it."""
+        conversation = thread.current[0].conversation
         self._require_idle(conversation)
-        appliance = self.holder.appliance
-        events = appliance.stream(prompt, truncate=True, **options)
+        work = self._submit(thread, settings)
         try:
+            # The transaction keeps another server from starting between the check and the save.
             with self._starting:
-                self._require_idle(conversation)
                 with self.store.database.writing():
-                    message = save()
-                reply = RunningReply(message, events, appliance, self.store, self._forget)
+                    self._require_idle(conversation)
+                    message = save(work.appliance.name)
+                reply = RunningReply(message, work, self.store, self._forget)
                 self.running[message.conversation] = reply
         except BaseException:
-            events.close()
+            work.events.close()
             raise
+        self.presence.note_tab()
+        self.store.note_change()
         reply.start()
         return reply
+
+    def _submit(self, thread: Thread, settings: Settings) -> Work:
+        appliance = self.holder.appliance
+        options = settings.options(appliance)
+        if thread.begun:
+            options["continue_final_message"] = True
+            options["thinking"] |= not thread.begun.text  # or the rest of a thought is dropped
+        fit = self.prompts.fit(appliance, thread, settings.system, options)
+        prompt = self.prompts.messages(thread, settings.system, fit.dropped_exchanges)
+        events = appliance.stream(prompt, truncate=True, **options)
+        return Work(appliance, events, WaitEstimator(options), fit.dropped_turns, settings)
 
     def _require_idle(self, conversation: str) -> None:
         if conversation in self.running:
             raise RequestError("This conversation's last reply is still being written. Stop it.")
+        if self.store.written_elsewhere(conversation):
+            raise RequestError(
+                "Another gemkiln server is writing this conversation's last reply. "
+                "Wait for it, or stop it on that server's page."
+            )
 
     def _forget(self, reply: RunningReply) -> None:
         del self.running[reply.message.conversation]
+        self.store.note_change()

@@ -7,7 +7,7 @@ from cachetools import LRUCache
 from gemkiln import Attachment, RequestError
 from gemkiln.api.holder import ModelHolder
 from gemkiln_ui.history.records import StoredFile
-from gemkiln_ui.history.store import ConversationStore, digest_of
+from gemkiln_ui.history.uploads import Uploads, digest_of
 
 # The pixels of 37,000 soft tokens.
 CACHE_BYTES = 256 << 20
@@ -16,11 +16,11 @@ MOST_FILE_BYTES = 900_000_000
 
 
 class Files:
-    def __init__(self, holder: ModelHolder, store: ConversationStore) -> None:
-        self._holder, self._store = holder, store
+    def __init__(self, holder: ModelHolder, uploads: Uploads) -> None:
+        self._holder, self._uploads = holder, uploads
         self._cache: LRUCache[object, Attachment] = LRUCache(CACHE_BYTES, getsizeof=_size)
         self._cache_lock = threading.Lock()
-        # One at a time, since a large photo takes a gigabyte while it is decoded.
+        # The tray, its thumbnails and the meter ask for a new file at once. It is decoded once.
         self._decoding = threading.Lock()
 
     def upload(self, name: str, content: bytes, image_tokens: int) -> StoredFile:
@@ -28,26 +28,30 @@ class Files:
         if len(content) > MOST_FILE_BYTES:
             raise RequestError(f"'{name}' has more than {MOST_FILE_BYTES:,} bytes. Scale it down.")
         file = StoredFile(digest=digest_of(content), name=name, image_tokens=image_tokens)
-        self.attached(file, content)
-        self._store.add_file(content)
+        try:
+            self.attached(file, content)
+        except RequestError as error:
+            if error.param != "encoding":  # for which the tray offers others
+                raise
+        self._uploads.add(content)
         return file
 
     def measured(self, file: StoredFile) -> StoredFile:
-        self._store.require_file(file.digest, file.name)
+        self._uploads.require(file.digest, file.name)
         attachment = self.attached(file)
         return file.model_copy(update={"views": len(attachment.views), "tokens": attachment.tokens})
 
     def attached(self, file: StoredFile, content: bytes | None = None) -> Attachment:
         appliance = self._holder.appliance
-        budgets = {"image_tokens": file.image_tokens, "strip_tokens": file.strip_tokens}
-        key = appliance.name, file.digest, file.name, *budgets.values()
+        how = file.model_dump(include={"image_tokens", "strip_tokens", "encoding"})
+        key = appliance.folder, file.digest, file.name, *how.values()
         if found := self._cached(key):
             return found
         with self._decoding:
             if found := self._cached(key):
                 return found
-            content = self._store.file(file.digest, file.name) if content is None else content
-            attachment = appliance.attach(content, file.name, **budgets)
+            content = self._uploads.content(file.digest, file.name) if content is None else content
+            attachment = appliance.attach(content, file.name, **how)
             with self._cache_lock:
                 self._cache[key] = attachment
         return attachment

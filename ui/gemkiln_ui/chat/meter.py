@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gemkiln_ui.chat.actions import Chat, UnsentMessage
-from gemkiln_ui.chat.prompts import prompt_of
 
 # Turns are left out from three quarters on, to leave room for a reply.
 NEAR = 0.6
@@ -19,11 +18,9 @@ class Meter:
 
 def measure(chat: Chat, unsent: UnsentMessage) -> Meter:
     appliance = chat.holder.appliance
-    prompt = prompt_of(chat.thread_with(unsent), unsent.settings.system, chat.files)
     options, context = unsent.settings.options(appliance), appliance.context
-    tokens = kept = appliance.count_tokens(prompt, **options)
-    if 2 * tokens > context:  # truncation never begins sooner
-        kept = appliance.count_tokens(prompt, truncate=True, **options)
+    fit = chat.prompts.fit(appliance, chat.thread_with(unsent), unsent.settings.system, options)
+    tokens, kept = fit.tokens, fit.kept_tokens
     if kept >= context:
         return Meter(tokens, context, "over")
     if kept < tokens:

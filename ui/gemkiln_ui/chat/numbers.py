@@ -38,12 +38,14 @@ def typed_value(name: str, text: str) -> Any:
 def allowed(name: str) -> str:
     """Such as: a number that is above 0 and at most 1."""
     declared = Options.model_json_schema()["properties"][name]
-    return " or ".join(filter(None, map(_in_words, declared.get("anyOf", [declared]))))
+    kinds = [_in_words(declared | kind) for kind in declared.get("anyOf", [declared])]
+    return ", or ".join(filter(None, kinds))
 
 
 def _in_words(kind: dict[str, Any]) -> str:
     if "const" in kind:
         return str(kind["const"])
-    noun = {"integer": "a whole number", "number": "a number"}.get(kind["type"], "")
+    if not (noun := {"integer": "a whole number", "number": "a number"}.get(kind["type"], "")):
+        return ""
     bounds = [f"{words} {kind[key]:,.10g}" for key, words in BOUNDS.items() if key in kind]
     return f"{noun} that is {' and '.join(bounds)}" if bounds else noun

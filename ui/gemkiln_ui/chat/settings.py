@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from gemkiln import Appliance, RequestError
+from gemkiln import Appliance, RequestError, Wait
 from gemkiln.options import OPTIONS, Mode, use_of
 from gemkiln_ui.chat.numbers import LABELS, typed_value
 
@@ -15,6 +15,8 @@ PACES: dict[str, dict[str, float]] = {
     "balanced": {},
     "careful": {"max_steps": 96, "entropy_bound": 0.03, "confidence_threshold": 0.002},
 }
+# On a CPU a step costs by the position, so a short answer comes sooner on a narrow canvas.
+NARROW_FIRST: dict[str, Any] = {"canvas_length": "auto"}
 DENOISING = [name for name, field in OPTIONS.items() if use_of(field).mode == "diffusion"]
 RAW = [name for name in LABELS if name != "seed"]
 
@@ -46,17 +48,24 @@ class Settings(BaseModel):
         options: dict[str, Any] = {n: typed_value(n, t) for n, t in typed.items() if t}
         mode = self.mode if self.mode in appliance.modes else appliance.modes[0]
         if mode == "diffusion":
-            options = PACES[self.pace] | options | {"draft_tokens": None}
+            narrow = NARROW_FIRST if (self.pace, appliance.device) == ("fast", "cpu") else {}
+            options = PACES[self.pace] | narrow | options | {"draft_tokens": None}
         else:
             options = {name: value for name, value in options.items() if name not in DENOISING}
-        if not (self.drafter and appliance.has_drafter):
+        if not self.drafter:
             options["draft_tokens"] = 0
         return options | {
             "mode": mode,
             "thinking": self.thinking,
-            "tools": _parsed("The tools are", self.tools),
-            "schema": _parsed("The schema is", self.answer_schema),
+            "tools": _parsed("tools", "The tools are", self.tools),
+            "schema": _parsed("schema", "The schema is", self.answer_schema),
         }
+
+    def faster(self, wait: Wait) -> dict[str, str]:
+        """The change of these settings that would shorten a wait, if there is one."""
+        if wait.stage == "canvas" and self.pace != "fast":
+            return {"pace": "fast"}
+        return {"mode": wait.faster["mode"]} if "mode" in wait.faster else {}
 
     def unusual(self) -> list[str]:
         """A few words on each setting that would surprise someone who had forgotten it."""
@@ -73,8 +82,8 @@ class Settings(BaseModel):
         return [note for note, applies in notes.items() if applies]
 
 
-def _parsed(what: str, text: str) -> Any:
+def _parsed(option: str, what: str, text: str) -> Any:
     try:
         return json.loads(text) if text.strip() else None
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"{what} not valid JSON: {error}. Mend it in the settings.") from None
+        raise RequestError(f"{what} not valid JSON: {error}.", param=option) from None

@@ -28,7 +28,20 @@ MIGRATIONS = [
         accepted_share REAL NOT NULL, positions BLOB NOT NULL);
     CREATE INDEX steps_by_message ON steps (message);
     CREATE TABLE files (digest TEXT PRIMARY KEY, uploaded REAL NOT NULL, content BLOB NOT NULL)
+    """,
     """
+    ALTER TABLE messages ADD COLUMN writer TEXT NOT NULL DEFAULT '';
+    ALTER TABLE messages ADD COLUMN has_draft INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE messages ADD COLUMN tokens INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE messages ADD COLUMN seconds REAL NOT NULL DEFAULT 0;
+    ALTER TABLE messages ADD COLUMN shown INTEGER NOT NULL DEFAULT 0;
+    UPDATE messages SET shown = 1 WHERE id IN (SELECT leaf FROM conversations);
+    UPDATE messages SET tokens = json_extract(stats, '$.returned_tokens'),
+        seconds = json_extract(stats, '$.seconds') WHERE stats != 'null';
+    DROP INDEX messages_by_conversation;
+    CREATE INDEX message_tree ON messages (conversation, id, parent, role, shown);
+    CREATE INDEX running_replies ON messages (conversation, writer) WHERE state = 'running'
+    """,
 ]
 SCHEMA_VERSION = len(MIGRATIONS)
 BUSY_SECONDS = 30

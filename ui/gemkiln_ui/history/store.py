@@ -1,81 +1,93 @@
-"""Reads and writes conversations, their files and their steps."""
+"""Reads and writes conversations."""
 
-import hashlib
 import json
 import secrets
 import sqlite3
 import time
-import zlib
-from statistics import fmean
+from collections.abc import Iterable
 
 from gemkiln import RequestError
 from gemkiln_ui.history.database import Database
-from gemkiln_ui.history.records import (
-    Conversation,
-    Json,
-    Listing,
-    Message,
-    StepSummary,
-    StoredStep,
-)
+from gemkiln_ui.history.records import Conversation, GoneError, Json, Listing, Message, Node
+from gemkiln_ui.history.steps import Steps
+from gemkiln_ui.history.uploads import Uploads
+from gemkiln_ui.history.writers import Writers
 
 JSON_COLUMNS = ("files", "calls", "stats")
 COLUMNS = [name for name in Message.model_fields if name != "id"]
 TITLE_LENGTH = 60
-# An upload that no message holds yet may be waiting in some tab's tray.
-UNSENT_SECONDS = 7 * 24 * 3600
-FILES_IN_USE = "SELECT json_extract(value, '$.digest') FROM messages, json_each(messages.files)"
-
-
-class GoneError(RequestError):
-    """What a tab refers to has been deleted since."""
+MOST_SEARCH_WORDS = 20
+DELETED = "This conversation has been deleted. Start a new one."
 
 
 class ConversationStore:
     def __init__(self, database: Database) -> None:
         self.database = database
-        with database.writing() as sql:
-            sql.execute(
-                f"DELETE FROM files WHERE uploaded < ? AND digest NOT IN ({FILES_IN_USE})",
-                [time.time() - UNSENT_SECONDS],
-            )
+        self.uploads, self.steps = Uploads(database), Steps(database)
+        self.writers = Writers(database)
+        self._changes = 0
+
+    def close(self) -> None:
+        self.writers.close()
+
+    def revision(self) -> str:
+        """Differs after a restart, and after a change by any server that a tab should show."""
+        with self.database.reading() as sql:
+            by_others = sql.execute("PRAGMA data_version").fetchone()[0]
+        return f"{self.writers.own}.{self._changes}.{by_others}"
+
+    def note_change(self) -> None:
+        self._changes += 1
 
     def listings(self, search: str, limit: int) -> list[Listing]:
         """Newest first. With a search, those that hold each of its words somewhere."""
-        words = search.casefold().split()[:20]
-        holding = (
-            "SELECT text FROM messages WHERE conversation = c.id AND instr(casefold(text), ?{})"
-        )
+        words = search.casefold().split()[:MOST_SEARCH_WORDS]
+        numbers = range(2, len(words) + 2)
+        holding = "SELECT id FROM messages WHERE conversation = c.id AND {}"
+        holds = [f"(instr(casefold(text), ?{n}) > 0)" for n in numbers]
         conditions = [
-            f"(instr(casefold(title), ?{n}) OR EXISTS ({holding.format(n)}))"
-            for n in range(2, len(words) + 2)
+            f"(instr(casefold(title), ?{n}) OR EXISTS ({holding.format(held)}))"
+            for n, held in zip(numbers, holds, strict=True)
         ]
+        score = " + ".join(holds)
+        best = f"{holding.format(score)} ORDER BY {score} DESC, id LIMIT 1" if words else "NULL"
         query = (
-            f"SELECT id, title, updated, ({holding.format(2) if words else 'NULL'}) "
-            f"FROM conversations c WHERE {' AND '.join(conditions) or 1} "
-            "ORDER BY updated DESC LIMIT ?1"
+            "SELECT c.id, title, updated, m.id, m.text FROM (SELECT * FROM conversations c "
+            f"WHERE {' AND '.join(conditions) or 1} ORDER BY updated DESC LIMIT ?1) c "
+            f"LEFT JOIN messages m ON m.id = ({best}) ORDER BY updated DESC"
         )
         with self.database.reading() as sql:
             return [Listing(*row) for row in sql.execute(query, [limit, *words])]
 
     def conversation(self, identity: str) -> Conversation:
+        tree = "SELECT id, parent, role, shown FROM messages WHERE conversation = ? ORDER BY id"
         with self.database.reading() as sql:
             row = sql.execute("SELECT * FROM conversations WHERE id = ?", [identity]).fetchone()
-            rows = sql.execute(
-                "SELECT * FROM messages WHERE conversation = ? ORDER BY id", [identity]
-            ).fetchall()
+            nodes = {message: Node(*place) for message, *place in sql.execute(tree, [identity])}
         if row is None:
-            raise GoneError("This conversation has been deleted. Start a new one.")
-        messages = {message.id: message for message in map(_message, rows)}
+            raise GoneError(DELETED)
         settings = json.loads(row["settings"])
-        return Conversation(identity, row["title"], settings, row["leaf"], row["created"], messages)
+        return Conversation(identity, row["title"], settings, row["leaf"], row["created"], nodes)
 
-    def holding(self, message: int) -> Conversation:
+    def messages(self, identities: Iterable[int]) -> list[Message]:
+        """Oldest first, which is the order of a thread."""
+        wanted = list(identities)
+        query = "SELECT * FROM messages WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id"
         with self.database.reading() as sql:
-            row = sql.execute(
-                "SELECT conversation FROM messages WHERE id = ?", [message]
-            ).fetchone()
-        return self.conversation(row[0] if row else "")
+            rows = sql.execute(query, [json.dumps(wanted)]).fetchall()
+        if len(rows) < len(wanted):
+            raise GoneError(DELETED)
+        return [_message(row) for row in rows]
+
+    def message(self, identity: int) -> Message:
+        return self.messages([identity])[0]
+
+    def written_elsewhere(self, conversation: str) -> int | None:
+        """The reply that another server is writing, if one is."""
+        query = "SELECT id, writer FROM messages WHERE conversation = ? AND state = 'running'"
+        with self.database.reading() as sql:
+            rows = sql.execute(query, [conversation]).fetchall()
+        return next((reply for reply, name in rows if self.writers.is_other_server(name)), None)
 
     def add(self, messages: list[Message], settings: Json) -> Message:
         """Each follows the one before. A first without a conversation begins one."""
@@ -104,97 +116,32 @@ class ConversationStore:
     def touch(self, leaf: Message, settings: Json) -> None:
         with self.database.writing() as sql:
             sql.execute(
-                "UPDATE conversations SET leaf = ?, settings = ?, updated = ? WHERE id = ?",
-                [leaf.id, json.dumps(settings), time.time(), leaf.conversation],
+                "UPDATE conversations SET settings = ?, updated = ? WHERE id = ?",
+                [json.dumps(settings), time.time(), leaf.conversation],
             )
+            self.show_branch(leaf.conversation, leaf.id)
 
     def show_branch(self, conversation: str, leaf: int) -> None:
+        latest = "SELECT max(shown) FROM messages WHERE conversation = ?2"
         with self.database.writing() as sql:
             sql.execute("UPDATE conversations SET leaf = ? WHERE id = ?", [leaf, conversation])
+            sql.execute(
+                f"UPDATE messages SET shown = 1 + ({latest}) WHERE id = ?1", [leaf, conversation]
+            )
+            self.note_change()
 
     def rename(self, conversation: str, title: str) -> None:
         if not (title := " ".join(title.split())):
             raise RequestError("The name is empty. Type one.")
         with self.database.writing() as sql:
             sql.execute("UPDATE conversations SET title = ? WHERE id = ?", [title, conversation])
+            self.note_change()
 
     def delete(self, conversation: str) -> None:
-        """With its files, unless another holds them or they have been uploaded again since."""
         with self.database.writing() as sql:
-            sql.execute(
-                f"DELETE FROM files WHERE digest IN ({FILES_IN_USE} WHERE conversation = ?1) "
-                f"AND digest NOT IN ({FILES_IN_USE} WHERE conversation != ?1) "
-                "AND uploaded <= (SELECT max(created) FROM messages WHERE conversation = ?1)",
-                [conversation],
-            )
+            self.uploads.delete_of(conversation)
             sql.execute("DELETE FROM conversations WHERE id = ?", [conversation])
-        self.database.wipe_journal()
-
-    def add_file(self, content: bytes) -> str:
-        digest = digest_of(content)
-        with self.database.writing() as sql:
-            sql.execute(
-                "INSERT INTO files VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET uploaded = ?2",
-                [digest, time.time(), content],
-            )
-        return digest
-
-    def discard_file(self, digest: str) -> None:
-        """Unless a message holds it."""
-        with self.database.writing() as sql:
-            sql.execute(
-                f"DELETE FROM files WHERE digest = ? AND digest NOT IN ({FILES_IN_USE})", [digest]
-            )
-
-    def file(self, digest: str, name: str) -> bytes:
-        with self.database.reading() as sql:
-            row = sql.execute("SELECT content FROM files WHERE digest = ?", [digest]).fetchone()
-        if row is None:
-            raise _file_gone(name)
-        return bytes(row[0])
-
-    def require_file(self, digest: str, name: str) -> None:
-        with self.database.reading() as sql:
-            if not sql.execute("SELECT 1 FROM files WHERE digest = ?", [digest]).fetchone():
-                raise _file_gone(name)
-
-    def add_step(self, message: int, step: StoredStep) -> None:
-        summary = [step.canvas_index, step.step, fmean(step.entropy), fmean(step.accepted)]
-        with self.database.writing() as sql:
-            sql.execute(
-                "INSERT INTO steps SELECT NULL, id, ?, ?, ?, ?, ? FROM messages WHERE id = ?",
-                [*summary, zlib.compress(step.model_dump_json().encode()), message],
-            )
-
-    def step_summaries(self, message: int) -> list[StepSummary]:
-        query = "SELECT canvas_index, step, mean_entropy, accepted_share FROM steps"
-        with self.database.reading() as sql:
-            rows = sql.execute(f"{query} WHERE message = ? ORDER BY id", [message])
-            return [StepSummary(*row) for row in rows]
-
-    def step(self, message: int, index: int) -> StoredStep:
-        query = "SELECT positions FROM steps WHERE message = ? ORDER BY id LIMIT 1 OFFSET ?"
-        with self.database.reading() as sql:
-            row = sql.execute(query, [message, index]).fetchone()
-        if row is None:
-            raise GoneError("This reply has no such step. Close the inspector and open it again.")
-        return StoredStep.model_validate_json(zlib.decompress(row[0]))
-
-    def with_steps(self, conversation: str) -> set[int]:
-        query = (
-            "SELECT id FROM messages m WHERE conversation = ? "
-            "AND EXISTS (SELECT 1 FROM steps WHERE message = m.id)"
-        )
-        with self.database.reading() as sql:
-            return {row[0] for row in sql.execute(query, [conversation])}
-
-
-def digest_of(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _file_gone(name: str) -> GoneError:
-    return GoneError(f"The file '{name}' is no longer stored. Remove it, and attach it again.")
+            self.note_change()
 
 
 def _row(message: Message) -> Json:

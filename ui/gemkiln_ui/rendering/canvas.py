@@ -1,12 +1,11 @@
-"""A step's positions, shaded by their entropy, and the plots of a reply's steps."""
+"""A step's positions, shaded by their entropy."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from gemkiln.families import CHAT_FORMATS
-from gemkiln_ui.history.records import StepSummary, StoredStep
+from gemkiln_ui.history.records import StoredStep
 
 # A stored step is replayed without its model, so the markers of every chat format count.
 FORMATS = [chat_format.markers for chat_format in CHAT_FORMATS.values()]
@@ -16,8 +15,6 @@ THOUGHT_LABELS = {markers.thought_open: markers.thought_label for markers in FOR
 THOUGHT_ENDS = {markers.thought_close for markers in FORMATS}
 # Shading is full at the mean entropy reported for a first step, and logarithmic below.
 FULL_SHADE_NATS, FAINT_NATS = 4.0, 0.02
-PLOT_WIDTH, PLOT_HEIGHT = 600, 100
-LOWEST_PLOTTED, HIGHEST_PLOTTED = 1e-4, 10.0
 
 
 @dataclass(frozen=True)
@@ -35,14 +32,6 @@ class Position:
             return 0
         share = math.log1p(self.entropy / FAINT_NATS) / math.log1p(FULL_SHADE_NATS / FAINT_NATS)
         return round(min(1, max(share, 0.08)), 2)
-
-
-@dataclass(frozen=True)
-class Plot:
-    """In a box of PLOT_WIDTH by PLOT_HEIGHT, with a line for each canvas."""
-
-    lines: list[list[tuple[float, float]]]
-    current: tuple[float, float]
 
 
 def as_written(step: StoredStep) -> list[Position]:
@@ -76,23 +65,5 @@ def in_full(step: StoredStep) -> list[Position]:
     return shown
 
 
-def plots(steps: Sequence[StepSummary], current: int) -> dict[str, Plot]:
-    decades = math.log10(HIGHEST_PLOTTED / LOWEST_PLOTTED)
-    entropy = [math.log10(max(s.mean_entropy / LOWEST_PLOTTED, 1)) / decades for s in steps]
-    return {
-        "entropy": _plot(steps, entropy, current),
-        "accepted": _plot(steps, [s.accepted_share for s in steps], current),
-    }
-
-
-def _plot(steps: Sequence[StepSummary], heights: Sequence[float], current: int) -> Plot:
-    points = [
-        (round(PLOT_WIDTH * (n + 0.5) / len(steps), 1), round(PLOT_HEIGHT * (1 - min(h, 1)), 1))
-        for n, h in enumerate(heights)
-    ]
-    lines: list[list[tuple[float, float]]] = []
-    for step, point in zip(steps, points, strict=True):
-        if step.step == 1 or not lines:
-            lines.append([])
-        lines[-1].append(point)
-    return Plot(lines, points[current])
+def draft_text(step: StoredStep) -> str:
+    return "".join(position.text for position in as_written(step) if not position.in_thought)

@@ -12,7 +12,9 @@ THUMBNAIL = (480, 480)
 
 
 def address(file: StoredFile, index: int) -> str:
-    how = file.model_dump(include={"name", "image_tokens", "strip_tokens"}, exclude_none=True)
+    how = file.model_dump(
+        include={"name", "image_tokens", "strip_tokens", "encoding"}, exclude_none=True
+    )
     return f"page/files/{file.digest}/{index}?{urlencode(how)}"
 
 

@@ -5,6 +5,14 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich.filesize import decimal
 
+# How a reply that did not finish is marked, by its state.
+ENDINGS = {
+    "running": "Interrupted",
+    "stopped": "Stopped",
+    "length": "Cut off at the token or context limit",
+    "edited": "Edited",
+}
+
 _environment = Environment(
     loader=PackageLoader("gemkiln_ui", "rendering/html"),
     autoescape=True,
@@ -18,6 +26,7 @@ def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
+_environment.globals["ENDINGS"] = ENDINGS
 _environment.filters.update(grouped="{:,}".format, bytes=decimal, counted=counted)
 
 

@@ -1,7 +1,10 @@
 // The list of conversations.
 
-import { $, announce, ask, complain, fill, latest, on, request } from "./shell.js";
+import * as box from "./box.js";
+import { complain } from "./faults.js";
+import { $, announce, ask, fill, latest, make, on, request } from "./shell.js";
 import { open, refresh, view } from "./transcript.js";
+import * as unsent from "./unsent.js";
 
 const PAGE = 100;
 let limit = PAGE;
@@ -24,7 +27,7 @@ const nameOf = (element) => $(".name", element.closest("li")).textContent;
 
 function rename(button) {
   const [id, link] = [idOf(button), $("a", button.closest("li"))];
-  const input = Object.assign(document.createElement("input"), {
+  const input = make("input", {
     value: nameOf(button),
     maxLength: 200,
     ariaLabel: "Name",
@@ -53,7 +56,7 @@ async function download(button) {
   const response = await request(`conversations/${idOf(button)}/export/${button.dataset.form}`);
   const name = decodeURIComponent(response.headers.get("Content-Disposition").split("''")[1]);
   const href = URL.createObjectURL(await response.blob());
-  Object.assign(document.createElement("a"), { href, download: name }).click();
+  make("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
@@ -66,13 +69,20 @@ export function startConversations() {
 }
 
 export const actions = {
-  open: (link) => open(idOf(link)),
+  open: async (link) => {
+    const [id, match] = [idOf(link), JSON.parse(link.dataset.match ?? null)];
+    if (match) await ask(`messages/${match.message}/show`, {}); // it may be in another version
+    await open(id, match);
+  },
   new: () => open(""),
   rename,
   export: download,
   delete: async (button) => {
     if (!confirm(`Delete "${nameOf(button)}" and its files? This cannot be undone.`)) return;
-    await ask(`conversations/${idOf(button)}/delete`, {});
+    const id = idOf(button);
+    await ask(`conversations/${id}/delete`, {});
+    if (id === view.conversation) box.change(box.slot, () => ({ text: "", files: [] }));
+    unsent.forget(id);
     await refresh();
     announce("stored");
   },

@@ -1,6 +1,7 @@
 // The inspector, which replays a reply's steps, and the viewer of a file as the model gets it.
 
-import { $, ask, complain, fill, latest, request } from "./shell.js";
+import { complain } from "./faults.js";
+import { $, ask, fill, latest, make, request } from "./shell.js";
 import { messageAt } from "./transcript.js";
 
 const STEP_MILLISECONDS = 450;
@@ -62,7 +63,7 @@ export const actions = {
     showFile(title, Object.assign(new Image(), { src: dataset.address, alt: title })),
   "read-file": async ({ title, dataset }) => {
     const textContent = await (await request(dataset.address)).text();
-    showFile(title, Object.assign(document.createElement("pre"), { textContent }));
+    showFile(title, make("pre", { textContent }));
   },
   "close-dialog": (button) => button.closest("dialog").close(),
 };

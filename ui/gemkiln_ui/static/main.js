@@ -3,10 +3,17 @@
 import * as composer from "./composer.js";
 import * as conversations from "./conversations.js";
 import * as dialogs from "./dialogs.js";
-import { adoptSettings, keepUnsent, settings, takeSettings } from "./settings.js";
-import { $, clearComplaints, complain, kept, on } from "./shell.js";
+import * as faults from "./faults.js";
+import { startFocus } from "./focus.js";
+import { failureNote, startPulse } from "./pulse.js";
+import * as replies from "./replies.js";
+import { adoptSettings, noteShown, settings, takeSettings } from "./settings.js";
+import { $, isTouch, kept, on } from "./shell.js";
 import * as transcript from "./transcript.js";
+import * as tray from "./tray.js";
+import * as unsent from "./unsent.js";
 
+const { clearComplaints, complain } = faults;
 const browser = kept("localStorage");
 const narrow = matchMedia("(max-width: 62rem)");
 const PANELS = { list: "#search", settings: "#settings textarea" };
@@ -20,8 +27,7 @@ function togglePanel(name) {
   const shown = !document.body.classList.contains(`with-${name}`);
   showPanel(name, shown);
   if (!narrow.matches) browser.set(name + "Panel", shown);
-  const usesKeys = !matchMedia("(pointer: coarse)").matches;
-  $(shown && usesKeys ? PANELS[name] : `#talk > header [data-action=toggle-${name}]`)?.focus();
+  $(shown && !isTouch() ? PANELS[name] : `#talk > header [data-action=toggle-${name}]`)?.focus();
 }
 
 function placePanels() {
@@ -38,8 +44,8 @@ function escape({ target }) {
     placePanels();
   } else if (target.closest("#drawer, #settings")) {
     $("#message").focus();
-  } else if (!composer.endEdit()) {
-    transcript.stop();
+  } else if (!composer.leaveEdit()) {
+    replies.stop().catch(complain);
   }
 }
 
@@ -60,10 +66,17 @@ function shortcut(event) {
 }
 
 function keepAddress() {
-  const { conversation, isGone } = transcript.view;
+  const { conversation, gone } = transcript.view;
   if (location.hash.slice(1) === conversation) return;
   // A deleted conversation leaves the history, or Back would never get past it.
-  history[isGone ? "replaceState" : "pushState"](null, "", conversation ? `#${conversation}` : location.pathname + location.search);
+  history[gone ? "replaceState" : "pushState"](null, "", conversation ? `#${conversation}` : location.pathname + location.search);
+}
+
+function signOut() {
+  if (unsent.holdsText() && !confirm("Sign out, and discard what you have typed and not sent?")) return;
+  unsent.forget();
+  browser.set("settings", null);
+  location.assign("logout");
 }
 
 /** `gradio` fires the events of the page's other parts. */
@@ -72,6 +85,9 @@ export async function start(gradio) {
   const openAddress = () => transcript.open(location.hash.slice(1)).catch(complain);
   const actions = {
     ...transcript.actions,
+    ...replies.actions,
+    ...tray.actions,
+    ...faults.actions,
     ...composer.actions,
     ...conversations.actions,
     ...dialogs.actions,
@@ -79,6 +95,9 @@ export async function start(gradio) {
     "toggle-settings": () => togglePanel("settings"),
     "close-panels": placePanels,
     "show-models": gradio.showModels,
+    // In another tab, since a reload would empty the boxes of Gradio's tabs.
+    "sign-in": () => window.open(location.href),
+    "sign-out": signOut,
   };
   document.addEventListener("click", async (event) => {
     const element = event.target.closest("[data-action]");
@@ -96,7 +115,8 @@ export async function start(gradio) {
   document.addEventListener("keydown", shortcut);
   narrow.addEventListener("change", placePanels);
   addEventListener("popstate", openAddress);
-  addEventListener("focus", refresh);
+  on("news", refresh);
+  on("settings-chosen", () => gradio.showSettings());
 
   const otherTabs = new BroadcastChannel("gemkiln");
   otherTabs.addEventListener("message", refresh);
@@ -107,24 +127,28 @@ export async function start(gradio) {
   let model;
   on("shown", () => {
     keepAddress();
-    keepUnsent(transcript.view);
+    noteShown(transcript.view);
     if (model !== transcript.view.model) gradio.modelChanged();
     model = transcript.view.model;
   });
   on("opened", () => {
-    adoptSettings(transcript.view);
+    adoptSettings();
     gradio.showSettings();
     clearComplaints();
     if (narrow.matches) placePanels();
-    if (!matchMedia("(pointer: coarse)").matches) $("#message").focus();
+    if (!isTouch()) $("#message").focus();
   });
 
-  window.gemkiln = { settings, takeSettings, refresh };
+  window.gemkiln = { settings, takeSettings, refresh, failureNote };
   placePanels();
   transcript.startTranscript();
+  replies.startReplies();
   composer.startComposer();
+  tray.startTray();
   conversations.startConversations();
   dialogs.startDialogs();
+  startFocus();
+  startPulse();
   await Promise.all([openAddress(), conversations.list().catch(complain)]);
   $("#talk").dataset.ready = "";
 }

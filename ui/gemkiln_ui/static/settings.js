@@ -1,30 +1,34 @@
 // The values of the settings panel, whose controls are Gradio's.
 
 import { announce, kept } from "./shell.js";
+import * as unsent from "./unsent.js";
 
-const [browser, tab] = [kept("localStorage"), kept("sessionStorage")];
+const browser = kept("localStorage");
 let values = browser.get("settings", {});
 let shown = { conversation: "", settings: null };
 
 export const settings = () => values;
 
-export function takeSettings(names, given) {
-  values = Object.fromEntries(names.map((name, at) => [name, given[at] ?? ""]));
+const slot = () => unsent.slotOf(shown.conversation, "settings");
+const isStored = (given) => Object.keys(given).every((name) => given[name] === shown.settings[name]);
+
+/** The server stores settings with a message. Until one is sent, the browser keeps any changes. */
+export function changeSettings(changes) {
+  values = { ...values, ...changes };
   browser.set("settings", values);
-  keepUnsent(shown);
+  if (shown.settings) unsent.write(slot(), isStored(values) ? null : values);
   announce("settings");
 }
 
-/** The server stores settings with a message. Until one is sent, the tab keeps any changes. */
-export function keepUnsent(view) {
-  if (view.conversation === shown.conversation && view.settings) {
-    const differs = Object.keys(values).some((name) => values[name] !== view.settings[name]);
-    tab.set(`settings.${view.conversation}`, differs ? values : null);
-  }
+export const takeSettings = (names, given) =>
+  changeSettings(Object.fromEntries(names.map((name, at) => [name, given[at] ?? ""])));
+
+export function noteShown(view) {
   shown = view;
+  if (view.settings && isStored(unsent.read(slot()) ?? {})) unsent.write(slot(), null);
 }
 
-export function adoptSettings(view) {
-  values = tab.get(`settings.${view.conversation}`, view.settings ?? values);
+export function adoptSettings() {
+  values = unsent.read(slot()) ?? shown.settings ?? values;
   announce("settings");
 }

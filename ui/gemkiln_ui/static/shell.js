@@ -1,29 +1,31 @@
-// What the other modules share: the server, the page's own events, and its error messages.
+// What the other modules share: the server, the page's own events, and the browser's storage.
 
 export const $ = (selector, within = document) => within.querySelector(selector);
+export const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+export const isTouch = () => matchMedia("(pointer: coarse)").matches;
 
 const bus = new EventTarget();
 export const announce = (name, detail) => bus.dispatchEvent(new CustomEvent(name, { detail }));
 export const on = (name, listener) => bus.addEventListener(name, (event) => listener(event.detail));
 
-const UNREACHABLE = "The server does not answer. Start gemkiln again; nothing typed is lost.";
+const UNREACHABLE = "The server does not answer. This tab keeps trying, and nothing typed is lost.";
 
 /** A GET without a `body`, and a POST with one. Throws the server's own words for a refusal. */
-export async function request(route, body, signal) {
+export async function request(route, body, options) {
   const isFile = body instanceof Blob;
   const post = body && {
     method: "POST",
     body: isFile ? body : JSON.stringify(body, wellFormed),
     headers: { "Content-Type": isFile ? "application/octet-stream" : "application/json" },
   };
-  const response = await fetch(route.replace(/^(page\/)?/, "page/"), { ...post, signal }).catch(lost);
+  const response = await fetch(route.replace(/^(page\/)?/, "page/"), { ...post, ...options }).catch(lost);
   if (response.ok) return response;
   const answer = await response.json().catch(() => ({}));
   const reason = answer.detail ?? answer.error?.message ?? `The server failed (${response.status}).`;
-  throw Object.assign(new Error(reason), { status: response.status });
+  throw Object.assign(new Error(reason), { status: response.status, isOutage: response.status === 401 });
 }
 
-export const ask = async (...parts) => (await request(...parts)).json();
+export const ask = async (...parts) => (await request(...parts)).json().catch(lost);
 
 export async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -38,7 +40,7 @@ export async function* linesOf(response) {
 }
 
 function lost(error) {
-  throw error.name === "AbortError" ? error : new Error(UNREACHABLE);
+  throw error.name === "AbortError" ? error : Object.assign(new Error(UNREACHABLE), { isOutage: true });
 }
 
 const wellFormed = (_, value) => value?.toWellFormed?.() ?? value;
@@ -67,7 +69,7 @@ const shownHtml = new WeakMap();
 /** Replaces what `element` holds, unless that is the same, and keeps the keyboard's place. */
 export function fill(element, html) {
   if (shownHtml.get(element) === html) return;
-  const controls = () => [...element.querySelectorAll("a, button, input, select, summary")];
+  const controls = () => [...element.querySelectorAll("a, button, input, select, summary, textarea")];
   const { activeElement: focused } = document;
   const key = (control) => `${control.tagName} ${control.dataset.action} ${control.dataset.setting}`;
   const alike = () => controls().filter((control) => key(control) === key(focused));
@@ -76,19 +78,6 @@ export function fill(element, html) {
   shownHtml.set(element, html);
   if (place >= 0) (alike()[place] ?? alike().at(-1))?.focus({ preventScroll: true });
 }
-
-export function complain(error) {
-  const faults = $("#faults");
-  if (error.name === "AbortError" || faults.textContent.includes(error.message)) return;
-  const note = Object.assign(document.createElement("p"), { className: "note error" });
-  const close = Object.assign(document.createElement("button"), { type: "button", className: "link" });
-  close.append("Dismiss");
-  close.addEventListener("click", () => note.remove());
-  note.append(error.message, " ", close);
-  faults.append(note);
-}
-
-export const clearComplaints = () => $("#faults").replaceChildren();
 
 /** A browser may refuse storage, or have none left. */
 export const kept = (storage) => ({
@@ -101,9 +90,17 @@ export const kept = (storage) => ({
   },
   set(key, value) {
     try {
-      window[storage].setItem(`gemkiln.${key}`, JSON.stringify(value));
+      if (value === null) window[storage].removeItem(`gemkiln.${key}`);
+      else window[storage].setItem(`gemkiln.${key}`, JSON.stringify(value));
     } catch {
       // It then lasts as long as the page.
+    }
+  },
+  keys() {
+    try {
+      return Object.keys(window[storage]).flatMap((key) => /^gemkiln\.(.*)/.exec(key)?.[1] ?? []);
+    } catch {
+      return [];
     }
   },
 });
@@ -113,7 +110,7 @@ export async function copy(text, button) {
     await navigator.clipboard.writeText(text);
   } else {
     // Over plain HTTP to another machine there is only the old way.
-    const holder = Object.assign(document.createElement("textarea"), { value: text });
+    const holder = make("textarea", { value: text });
     button.after(holder);
     holder.select();
     document.execCommand("copy");

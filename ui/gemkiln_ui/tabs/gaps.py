@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,40 @@ from gemkiln import IMAGE_BUDGETS, Attachment, GemkilnError, RequestError
 from gemkiln.api.holder import ModelHolder
 from gemkiln.store.names import STARTER
 from gemkiln_ui.chat.numbers import typed_value
+from gemkiln_ui.chat.wording import in_page_words
 from gemkiln_ui.rendering.pictures import inline_thumbnail
 from gemkiln_ui.rendering.templates import render
-from gemkiln_ui.tabs import PRIVATE, fragment
+from gemkiln_ui.tabs import PRIVATE, fragment, reporting_failure
 
 GAP = re.compile(r"\[_+\]")
 STRIPS = 8
-FILL_INFO = "Mark each gap as `[___]`, with an underscore a token."
+FILL_INFO = "Mark each gap with underscores in square brackets, one for each token."
+NO_CANVAS = (
+    "This model writes left to right only. To fill or read, load a DiffusionGemma in Models."
+)
 READ_INFO = "One a line, with its labels after bars."
 
 
-def build_gaps_tab(holder: ModelHolder) -> None:
+def build_gaps_tab(holder: ModelHolder, adapt: Callable[..., Any]) -> None:
+    """`adapt` fires for another model."""
+
+    def for_model() -> tuple[Any, ...]:
+        try:
+            denoises, sees = "diffusion" in holder.appliance.modes, holder.appliance.has_vision
+        except GemkilnError:
+            denoises = sees = True
+        note = "" if denoises else render("note", text=NO_CANVAS, kind="warning")
+        button, for_pictures = (
+            partial(gr.update, interactive=denoises),
+            partial(gr.update, visible=sees),
+        )
+        return note, button(), button(), for_pictures(), for_pictures()
+
     def attached(files: list[str] | None, budget: int, cut: bool) -> list[Attachment]:
-        budgets = {"image_tokens": budget, "strip_tokens": STRIPS * budget if cut else None}
+        budgets: dict[str, Any] = {
+            "image_tokens": budget,
+            "strip_tokens": STRIPS * budget if cut else None,
+        }
         return [holder.appliance.attach(file, Path(file).name, **budgets) for file in files or ()]
 
     def preview(*how: Any) -> str:
@@ -44,6 +66,7 @@ def build_gaps_tab(holder: ModelHolder) -> None:
         reading = holder.appliance.read(text, _questions(typed), **shared(*rest))
         return render("reading", reading=reading, is_starter=holder.appliance.name == STARTER)
 
+    unsupported = fragment()
     with gr.Row(equal_height=False):
         with gr.Column(elem_id="fill"):
             fragment("<h2>Fill the gaps</h2>")
@@ -65,15 +88,19 @@ def build_gaps_tab(holder: ModelHolder) -> None:
             read_button, answers = gr.Button("Read", variant="primary"), fragment()
     with gr.Accordion("Files and seed, for both", open=False):
         files: list[Any] = [
-            gr.File(label="Pictures, PDFs or texts", file_count="multiple", height=140),
+            gr.File(label="Files", file_count="multiple", height=140),
             gr.Radio(list(IMAGE_BUDGETS), value=280, label="Soft tokens per picture"),
             gr.Checkbox(label=f"Cut a long picture into up to {STRIPS} strips"),
         ]
         seen = fragment(elem_id="attached")
         both = [*files, gr.Textbox("", label="Seed of the gaps' noise", max_lines=1)]
-    gr.on([control.change for control in files], _shown(preview), files, seen, **PRIVATE)
-    fill_button.click(_shown(fill), [gapped, prompt, *both], filled, **PRIVATE)
-    read_button.click(_shown(read), [text, questions, *both], answers, **PRIVATE)
+    for triggers, work, inputs, result in (
+        ([control.change for control in files], preview, files, seen),
+        ([fill_button.click], fill, [gapped, prompt, *both], filled),
+        ([read_button.click], read, [text, questions, *both], answers),
+    ):
+        reporting_failure(gr.on(triggers, _shown(work), inputs, result, **PRIVATE), result)
+    adapt(for_model, None, [unsupported, fill_button, read_button, *files[1:]], **PRIVATE)
 
 
 def _shown(work: Callable[..., str]) -> Callable[..., Iterator[str]]:
@@ -82,7 +109,7 @@ def _shown(work: Callable[..., str]) -> Callable[..., Iterator[str]]:
         try:
             yield work(*inputs)
         except GemkilnError as error:
-            yield render("note", text=str(error), kind="error")
+            yield render("note", text=in_page_words(error), kind="error")
 
     return run
 

@@ -9,7 +9,7 @@ import gradio as gr
 from gemkiln import GemkilnError
 from gemkiln.api.holder import ModelHolder
 from gemkiln_ui.chat.numbers import LABELS
-from gemkiln_ui.chat.settings import PACES, Settings
+from gemkiln_ui.chat.settings import DENOISING, PACES, Settings
 from gemkiln_ui.rendering.templates import render
 from gemkiln_ui.tabs import PRIVATE, fragment
 
@@ -17,13 +17,29 @@ from gemkiln_ui.tabs import PRIVATE, fragment
 RAW_ROWS = [
     {"max_tokens": "No limit", "temperature": "1"},
     {"top_k": "By mode", "top_p": "By mode"},
-    {"max_steps": "By pace", "canvas_length": "The model's"},
+    {"max_steps": "By pace", "canvas_length": "By pace"},
     {"entropy_bound": "By pace", "confidence_threshold": "By pace"},
     {"draft_tokens": "As many as pay"},
 ]
 MODE_INFO = "Diffusion writes a whole canvas at a time."
-DRAFTER_INFO = "Speeds up left-to-right writing."
-TOOLS_EXAMPLE = '[{"type": "function", "function": {"name": "get_weather"}}]'
+DRAFTER_INFO = "Speeds up left-to-right writing by speculative decoding."
+TOOLS_INFO = "Functions that the model may call. The page runs none: you type each call's result."
+SCHEMA_INFO = "The answer is then JSON that fits it."
+SCHEMA_EXAMPLE = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}},
+    "required": ["city"],
+}
+TOOLS_EXAMPLE = [
+    {
+        "type": "function",
+        "function": {
+            "name": "get_weather",
+            "description": "Today's weather in a city.",
+            "parameters": SCHEMA_EXAMPLE,
+        },
+    }
+]
 
 
 def build_settings_panel(
@@ -33,15 +49,12 @@ def build_settings_panel(
 
     def for_model() -> tuple[Any, ...]:
         try:
-            denoises, drafts = "diffusion" in holder.appliance.modes, holder.appliance.has_drafter
+            denoises = "diffusion" in holder.appliance.modes
         except GemkilnError:
-            denoises = drafts = True
-        only = "This model writes left to right only."
-        return (
-            gr.update(interactive=denoises),
-            gr.update(interactive=denoises, info=MODE_INFO if denoises else only),
-            gr.update(interactive=drafts, info=DRAFTER_INFO if drafts else "This model has none."),
-        )
+            denoises = True
+        info = MODE_INFO if denoises else "This model writes left to right only."
+        denoising = [gr.update(interactive=denoises) for _ in ("pace", *DENOISING)]
+        return gr.update(interactive=denoises, info=info), *denoising
 
     fragment(render("settings_heading"))
     controls = _controls()
@@ -55,7 +68,7 @@ def build_settings_panel(
     )
     values = f"({{...{json.dumps(defaults)}, ...window.gemkiln.settings()}})"
     show(fn=None, outputs=listed, js=f"() => {names}.map((name) => {values}[name])")
-    adapt(for_model, None, [controls[name] for name in ("pace", "mode", "drafter")], **PRIVATE)
+    adapt(for_model, None, [controls[name] for name in ("mode", "pace", *DENOISING)], **PRIVATE)
 
 
 def _controls() -> dict[str, Any]:
@@ -68,7 +81,7 @@ def _controls() -> dict[str, Any]:
             [(pace.capitalize(), pace) for pace in PACES],
             value="balanced",
             label="Pace",
-            info="Fast may garble a hard answer. Careful takes more steps.",
+            info="Fast answers sooner, and may garble a hard answer. Careful takes more steps.",
         ),
         "mode": gr.Radio(
             [("Diffusion", "diffusion"), ("Left to right", "autoregressive")],
@@ -76,9 +89,13 @@ def _controls() -> dict[str, Any]:
             label="Mode",
             info=MODE_INFO,
         ),
-        "drafter": gr.Checkbox(True, label="Use the drafter", info=DRAFTER_INFO),
+        "drafter": gr.Checkbox(True, label="Draft ahead", info=DRAFTER_INFO),
         "seed": gr.Textbox(label="Seed", placeholder="Random", max_lines=1),
     }
+    with gr.Accordion("Tools", open=False):
+        controls["tools"] = _json_box("Tools, as a JSON list", TOOLS_INFO, TOOLS_EXAMPLE)
+    with gr.Accordion("Answer format", open=False):
+        controls["answer_schema"] = _json_box("JSON Schema", SCHEMA_INFO, SCHEMA_EXAMPLE)
     with gr.Accordion("Raw settings", open=False):
         for row in RAW_ROWS:
             with gr.Row():
@@ -86,13 +103,15 @@ def _controls() -> dict[str, Any]:
                     controls[name] = gr.Textbox(
                         label=LABELS[name], placeholder=blank, max_lines=1, min_width=90
                     )
-        controls["tools"] = gr.Textbox(
-            label="Tools",
-            info="A JSON list. The page runs none: you type each call's result.",
-            placeholder=TOOLS_EXAMPLE,
-            lines=3,
-        )
-        controls["answer_schema"] = gr.Textbox(
-            label="JSON Schema of the answer", placeholder='{"type": "object"}', lines=2
-        )
     return controls
+
+
+def _json_box(label: str, info: str, example: object) -> gr.Textbox:
+    """The example replaces nothing that has been typed."""
+    box = gr.Textbox(
+        label=label, info=info, lines=3, max_lines=14, placeholder="None", elem_classes="json"
+    )
+    button = gr.Button("Fill in an example", size="sm")
+    text = json.dumps(json.dumps(example, indent=1))
+    button.click(fn=None, inputs=box, outputs=box, js=f"(typed) => typed?.trim() ? typed : {text}")
+    return box

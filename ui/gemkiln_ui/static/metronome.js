@@ -1,0 +1,3 @@
+// A worker, because a browser slows a hidden tab's own timers to one a minute.
+
+setInterval(() => postMessage(null), 2000);
