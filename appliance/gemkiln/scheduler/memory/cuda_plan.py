@@ -137,9 +137,10 @@ class CudaPlan(MemoryPlan):
         """In bytes for each logit."""
         sampled = self.sampled_rows * (4 if "Sample" in self.kernels else 38)
         drawn = (self._drawn_rows + self.slots) * (10 if "Draw" in self.kernels else 27)
-        # The plain product widens the head's whole weight, and the drafter's, which is narrower.
-        widened = 0 if self.fused_products else 2 * BF16_BYTES * self.model.text.width
-        return (sampled + drawn + widened) * self.model.text.vocabulary
+        # At a first start, the fused product times its tactics on a stand-in for the head's 8-bit
+        # weight. The plain product widens that whole weight, and the drafter's, at each run.
+        copies = (1 if self.fused_products else 2 * BF16_BYTES) * (self.precision != "full")
+        return (sampled + drawn + copies * self.model.text.width) * self.model.text.vocabulary
 
     @property
     def _tower(self) -> int:
