@@ -83,7 +83,7 @@ def test_rm_respects_the_lock_and_spares_what_a_link_points_to(store, tmp_path):
 
 
 def test_doctor_says_what_runs_and_what_fits(own_home, monkeypatch):
-    for module in ("gemkiln.cli.doctor", "gemkiln.scheduler.memory.fitting"):
+    for module in ("gemkiln.diagnostics.checkup", "gemkiln.scheduler.memory.fitting"):
         monkeypatch.setattr(f"{module}.measure_memory", lambda: Memory(40 * 10**9, 24 * 10**9))
     monkeypatch.setenv("GEMKILN_ISA", "scalar")
     report = json.loads(in_process("doctor", "--json").stdout)
@@ -94,6 +94,7 @@ def test_doctor_says_what_runs_and_what_fits(own_home, monkeypatch):
     assert (q4["fits_memory"], q8["fits_memory"], full["fits_memory"]) == (True, False, False)
     assert 32_768 <= q4["context"] <= q4["largest_context"]
     assert round(q4["bundle_size"] / 1e9) == 17
+    assert report["projected_speed"]["soonest"] in report["projected_speed"]["settings"]
     monkeypatch.setenv("GEMKILN_ISA", "mmx")
     faulty = in_process("doctor", expect=1)
     assert "24.0 GB available of 40.0 GB" in faulty.stdout

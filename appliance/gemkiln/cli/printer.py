@@ -44,7 +44,8 @@ class ReplyPrinter:
             case Progress():
                 self._show_live("", event.describe(), *wait)
             case Step():
-                status = f"canvas {event.canvas_index + 1}, step {event.step}"
+                status = f"canvas {event.canvas_index + 1}, step {event.step}: "
+                status += f"{sum(event.accepted)} of {len(event.accepted)} tokens accepted"
                 self._show_live(self._decode(event.draft), status, *wait)
             case Delta():
                 self._hide_live()
