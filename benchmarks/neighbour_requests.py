@@ -111,7 +111,8 @@ def dense_document(size: int) -> bytes:
 
 COSTLIEST: dict[str, Callable[[], Sent]] = {
     "3.9 million characters": lambda: chat(prose(3_900_000)),
-    "The same, to `/tokenize`": lambda: posted("/tokenize", prompt=prose(3_900_000)),
+    "2.5 million, to `/tokenize`": lambda: posted("/tokenize", prompt=prose(2_500_000)),
+    "990,000 ids, to `/detokenize`": lambda: posted("/detokenize", tokens=[9259] * 990_000),
     "3.9 million of one emoji": lambda: chat("🚋" * 3_900_000),
     "10,000 messages, truncated": lambda: history(10_000, 380, truncate=True),
     "59,000 parts of text": lambda: chat([{"type": "text", "text": "a"}] * 59_000),
@@ -128,7 +129,7 @@ COSTLIEST: dict[str, Callable[[], Sent]] = {
     "A 24-megapixel AVIF": lambda: files(picture("AVIF", 24, speed=10)),
     "A 100-page PDF": lambda: files(pdf(100)),
     "Three of them, beyond the context": lambda: files(*[pdf(100)] * 3, image_tokens=1120),
-    "A .docx of 7 MB of the densest XML": lambda: files(dense_document(7_000_000)),
+    "A .docx of 3 MB of the densest XML": lambda: files(dense_document(3_000_000)),
     "64 clients, a 2-megapixel JPEG each": lambda: files(picture("JPEG", 2), clients=64),
 }
 SCALED: dict[str, Callable[[int], Sent]] = {

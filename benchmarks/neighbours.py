@@ -73,6 +73,7 @@ def write_model(published: Path, folder: Path) -> None:
 class Server:
     def __init__(self, process: psutil.Process, port: int) -> None:
         self._process, self._port = process, port
+        self.idle_memory = 0
 
     def get(self, path: str) -> str:
         with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
@@ -83,9 +84,7 @@ class Server:
         return float(re.findall(rf"^gemkiln_{name} (\S+)", self.get("/metrics"), re.M)[0])
 
     def post(self, sent: Sent) -> int:
-        with (
-            closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection,
-        ):
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
             connection.request("POST", sent.path, sent.body)
             with connection.getresponse() as response:
                 return response.status
@@ -100,8 +99,8 @@ class Server:
         return total
 
     def measure(self, sent: Sent) -> Result:
-        """`memory` is the peak above what the server held before."""
-        result, before, done = Result(), self.memory(), threading.Event()
+        """`memory` is the peak above the idle server's, with what earlier requests left."""
+        result, done = Result(), threading.Event()
 
         def watch_health() -> None:
             started = time.perf_counter()
@@ -109,7 +108,7 @@ class Server:
             result.health = max(result.health, time.perf_counter() - started)
 
         def watch_memory() -> None:
-            result.memory = max(result.memory, self.memory() - before)
+            result.memory = max(result.memory, self.memory() - self.idle_memory)
 
         def repeat(watch: Callable[[], None]) -> None:
             while not done.wait(WATCH_SECONDS):
@@ -177,6 +176,7 @@ def main() -> None:
 def run(server: Server, folder: Path, only: str) -> bool:
     planned, passed = server.gauge("preparation_limit_bytes"), True
     server.measure(chat("Hi"))
+    server.idle_memory = server.memory()
     print(f"The plan has {planned / 1e6:.0f} MB for preparing.\n")
     print(
         "| Request | Status | Seconds | Slowest `/health`, s | Memory, MB |\n|---|---|---|---|---|"

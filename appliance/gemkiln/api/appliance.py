@@ -42,6 +42,7 @@ from gemkiln.store.names import STARTER
 from gemkiln.store.opening import open_bundle
 
 DEFAULT_QUEUE = 64
+SPELLED_TOKEN_BYTES = 100
 
 
 class Appliance:
@@ -240,6 +241,16 @@ class Appliance:
     def spell(self, token_ids: Iterable[int]) -> list[str]:
         """A text for each token, with markers by their names."""
         return self._prompts.vocabulary.spell(self._ids(token_ids))
+
+    async def aspell(self, token_ids: Iterable[int]) -> list[str]:
+        """`spell` for asyncio, within the limits on preparing."""
+        ids = list(token_ids)
+
+        def spell(work: Work) -> list[str]:
+            work.reserve(SPELLED_TOKEN_BYTES * len(ids), "these tokens")
+            return self.spell(ids)
+
+        return await self._stage.arun(spell, ids)
 
     def close(self) -> None:
         """Ends running requests within a step, and frees the model."""

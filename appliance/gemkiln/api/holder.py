@@ -112,7 +112,11 @@ class ModelHolder:
         self._entered_hooks.close()
         if appliance:
             appliance.close()
+        was_frozen = gc.get_freeze_count()  # by `gemkiln serve`, with the model among the rest
+        gc.unfreeze()
         gc.collect()  # the next plan is made from the memory that is available
+        if was_frozen:
+            gc.freeze()
 
     def _load(self, model: str | Path) -> None:
         settings = dict(self._settings)

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path
 
@@ -83,4 +83,5 @@ class Vocabulary:
         """A character of several tokens stands at the last of them."""
         names = {token: name for name, token in self.markers.items()}
         characters = codecs.getincrementaldecoder("utf-8")("replace")
-        return [names.get(t) or characters.decode(self.token_bytes(t)) for t in token_ids]
+        token_bytes = cache(self.token_bytes)
+        return [names.get(t) or characters.decode(token_bytes(t)) for t in token_ids]

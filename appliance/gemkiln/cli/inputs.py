@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from PIL import Image
 
 from gemkiln.cli.console import say
 from gemkiln.errors import RequestError
 from gemkiln.media.attachments import GivenFile
-from gemkiln.media.image_files import load_pictures
+from gemkiln.media.image_files import checked_content
 from gemkiln.media.text_files import Text, named_codec, read_text
 from gemkiln.options import OPTIONS, Mode
 
@@ -37,17 +36,16 @@ ImageOption = Annotated[list[Path] | None, typer.Option(help="A picture or a PDF
 ModeOption = Annotated[Mode | None, typer.Option(help=OPTIONS["mode"].description)]
 
 
-def pictures_of(paths: list[Path] | None) -> list[Image.Image]:
-    """Read now, so that a fault shows before the model loads."""
-    return [page for path in paths or () for page in load_pictures(path, f"the picture '{path}'")]
+def pictures_of(paths: list[Path] | None) -> list[bytes]:
+    """Checked now, so that a fault shows before the model loads."""
+    return [checked_content(path, f"the picture '{path}'") for path in paths or ()]
 
 
 def parts_of(path: Path, encoding: str | None = None) -> list[dict[str, Any]]:
     """A file of any kind, as parts of a message."""
     file = GivenFile(path, may_be_text=True, encoding=encoding).rereadable(1)
     if not file.is_text(1):
-        pictures = load_pictures(file.path_or_bytes, file.label(1))
-        return [{"type": "image", "image": picture} for picture in pictures]
+        return [{"type": "image", "image": checked_content(file.path_or_bytes, file.label(1))}]
     # The byte order mark spares the receiver a second guess.
     encoded = base64.b64encode(_told(file.text(1), file.label(1)).encode("utf-8-sig")).decode()
     name = path.name.encode(errors="replace").decode()

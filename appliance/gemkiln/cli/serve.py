@@ -1,5 +1,6 @@
 """`gemkiln serve`"""
 
+import gc
 import re
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +9,7 @@ import typer
 from rich.filesize import decimal
 
 from gemkiln.api.appliance import DEFAULT_QUEUE, Appliance
+from gemkiln.api.preparation.allocator import limit_arenas
 from gemkiln.cli.choice import (
     CacheBitsOption,
     ContextOption,
@@ -73,6 +75,7 @@ def serve(
     from gemkiln.server.registry import announced
     from gemkiln.server.site import build_site
 
+    limit_arenas()
     origins = tuple(origin.rstrip("/") for origin in allow_origin or ())
     if unusable := [origin for origin in origins if not re.fullmatch(r"[\w+.-]+://[^/*]+", origin)]:
         raise GemkilnError(
@@ -99,6 +102,9 @@ def serve(
         if note := policy.idle_default(loaded.appliance):
             say(note, "yellow")
         _introduce(loaded.appliance, address(listener))
+        # A full collection holds the GIL, and would walk all that the libraries have imported.
+        gc.collect()
+        gc.freeze()
         running.run([listener])
 
 

@@ -10,6 +10,7 @@ import typer
 from gemkiln.cli.console import JsonOption, progress_bar, say
 from gemkiln.cli.inputs import ImageOption, ModeOption, pictures_of
 from gemkiln.errors import GemkilnError
+from gemkiln.media.image_files import load_pictures
 from gemkiln.store.opening import open_bundle
 
 PACKAGES = {"torch": "PyTorch", "peft": "PEFT for an adapter"}
@@ -46,7 +47,7 @@ def verify(
                 f"verify needs {PACKAGES[package]}. Install gemkiln's `reference` extra, or run "
                 f"`pip install {package}`."
             )
-    pictures = pictures_of(image)
+    pictures = [page for file in pictures_of(image) for page in load_pictures(file, "the picture")]
     say("Checking the bundle's checksums")
     bundle = open_bundle(model, trust_stamps=False)
     from gemkiln_export.reference.sources import matching_adapter, matching_checkpoint

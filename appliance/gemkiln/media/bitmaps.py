@@ -53,10 +53,10 @@ class Bitmap:
     def resized(self, box: Box, size: Size, work: Work = UNLIMITED) -> Image.Image:
         """Pillow resizes across and then down, so bands give the pixels that one resize would."""
         box, (left, top, right, bottom) = self._reduced(box)
-        if len(bands := list(_bands(box))) == 1:
+        if (box[2] - box[0]) * (box[3] - box[1]) <= BAND_PIXELS:
             return self._crop(box).resize(size, BICUBIC, (left, top, right, bottom))
         narrowed = Image.new("RGB", (size[0], box[3] - box[1]))
-        for band in bands:
+        for band in _bands(box, size[0]):
             work.pause()
             rows = band[3] - band[1]
             part = self._crop(band).resize((size[0], rows), BICUBIC, (left, 0, right, rows))
@@ -93,7 +93,7 @@ class Bitmap:
         return white_of(self._stored.mode, bands)
 
 
-def _bands(box: Box) -> Iterator[Box]:
+def _bands(box: Box, resized_width: int = 0) -> Iterator[Box]:
     left, top, right, bottom = box
-    rows = max(1, BAND_PIXELS // (right - left))
+    rows = max(1, BAND_PIXELS // max(right - left, resized_width))
     return ((left, row, right, min(row + rows, bottom)) for row in range(top, bottom, rows))

@@ -57,6 +57,15 @@ def load_pictures(source: ImageSource, label: str) -> Iterator[Image.Image]:
         yield from (page.decode(1).whole() for page in pages)
 
 
+def checked_content(source: FileSource, label: str) -> bytes:
+    """A file's bytes, once its headers and its first picture have proved readable."""
+    with explained(label), opened(source) as file:
+        content = file.read()
+        with open_pages(content, UNLIMITED) as [first, *_]:
+            first.decode(max(first.reductions))
+    return content
+
+
 @contextmanager
 def open_pages(source: ImageSource, work: Work, reserving_for: str = "") -> Iterator[list[Page]]:
     """Only headers are read. With a label in `reserving_for`, the memory for that is reserved."""

@@ -15,6 +15,8 @@ ZIP, ZIP_ENTRY, OLD_OFFICE = b"PK\3\4", b"PK\1\2", b"\xd0\xcf\x11\xe0\xa1\xb1\x1
 # Of XML. A workbook's text is about an eighth of that, which is still more than any context holds.
 MOST_EXPANDED_BYTES = 16_000_000
 MOST_PARTS = 5000
+# Measured on the densest XML. openpyxl makes an object of each style, and of each cell in a row.
+MEMORY_PER_BYTE, MEMORY_PER_ELEMENT = 50, 850
 # Empty ones included, since a single cell can stand a million rows down.
 MOST_CELLS = 4_000_000
 
@@ -28,15 +30,21 @@ def is_office(head: bytes) -> bool:
     return head.startswith((ZIP, OLD_OFFICE))
 
 
-def expanded_bytes(file: BinaryIO) -> int:
+def office_memory(file: BinaryIO) -> int:
+    """The bytes that reading it takes."""
+    memory = 0
     with _archive(file) as archive:
-        return sum(map(_markup_bytes, archive.infolist()))
+        for _, markup in _markup(archive):
+            elements = markup.count(b"<") - markup.count(b"</")
+            memory += max(MEMORY_PER_BYTE * len(markup), MEMORY_PER_ELEMENT * elements)
+    return memory
 
 
 def office_text(file: BinaryIO, most_characters: int, work: Work) -> str:
-    with _archive(file) as archive:
+    with _archive(file) as archive, zipfile.ZipFile(markup := io.BytesIO(), "w") as copy:
         is_word = any(name.startswith("word/") for name in archive.namelist())
-        markup = _markup_only(archive)
+        for name, content in _markup(archive):
+            copy.writestr(name, content)
     text = io.StringIO()
     for piece in _document_lines(markup) if is_word else _workbook_lines(markup):
         work.pause()
@@ -72,15 +80,13 @@ def _markup_bytes(part: zipfile.ZipInfo) -> int:
     return part.file_size if part.filename.endswith((".xml", ".rels")) else 0
 
 
-def _markup_only(archive: zipfile.ZipFile) -> BinaryIO:
-    """A copy with its pictures emptied. No part is expanded beyond the size that it declares."""
-    with zipfile.ZipFile(copy := io.BytesIO(), "w") as kept:
-        for part in map(archive.getinfo, dict.fromkeys(archive.namelist())):
-            if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise ValueError("Office does not compress so")
-            with archive.open(part) as content:
-                kept.writestr(part.filename, content.read(_markup_bytes(part)))
-    return copy
+def _markup(archive: zipfile.ZipFile) -> Iterator[tuple[str, bytes]]:
+    """Each part, with pictures emptied. None is expanded beyond the size that it declares."""
+    for part in map(archive.getinfo, dict.fromkeys(archive.namelist())):
+        if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("Office does not compress so")
+        with archive.open(part) as content:
+            yield part.filename, content.read(_markup_bytes(part))
 
 
 def _document_lines(markup: BinaryIO) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import chardet
 
 from gemkiln.errors import RequestError
-from gemkiln.media.office_files import expanded_bytes, is_office, office_text
+from gemkiln.media.office_files import is_office, office_memory, office_text
 from gemkiln.media.sources import (
     FileSource,
     UnusableError,
@@ -20,8 +20,8 @@ from gemkiln.media.sources import (
 from gemkiln.media.work import UNLIMITED, Work
 
 MOST_TEXT_BYTES = 4_000_000
-# The memory that reading takes, for each byte of plain text and of the densest XML.
-PLAIN_COST, MARKUP_COST = 16, 60
+# The memory that reading takes, for each byte of plain text.
+PLAIN_COST = 16
 # With the DOS or Thai code pages among the candidates, a bank statement's £ is taken for a letter.
 # Without ISO 8859-9, Turkish names are taken for Western ones.
 DETECTED = (
@@ -74,7 +74,7 @@ def read_text(
 def text_cost(file: BinaryIO) -> tuple[int | None, int]:
     """An attached file's characters at most, if its size tells, and the memory to read it."""
     if is_office(head_of(file)):
-        return None, MARKUP_COST * expanded_bytes(file)
+        return None, office_memory(file)
     size = min(size_of(file), MOST_TEXT_BYTES)
     return size, PLAIN_COST * size
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from gemkiln.errors import RequestError
 from gemkiln.media.data_urls import file_data
 from gemkiln.media.image_files import open_pages
 from gemkiln.media.office_files import is_office
@@ -77,9 +78,12 @@ def check_contents(content: Any, pictures: Sequence[str], work: Work) -> None:
         raise too_large("The request", MOST_PICTURES, "pictures")
     characters = sum(_length(value) for level in _levels(content) for value in level)
     characters, pixels = characters - sum(map(len, pictures)), 0
-    for number, encoded in enumerate(pictures, 1):
+    for encoded in pictures:
         work.pause()
-        file = file_data(encoded, f"Picture {number}")
+        try:
+            file = file_data(encoded, "")
+        except RequestError:  # reading the message will say why
+            continue
         if not (is_media(head := file[:HEAD_BYTES]) or is_office(head)):
             characters += len(file)
         elif not is_pdf(head):  # its pages are bounded by the context, before any is drawn

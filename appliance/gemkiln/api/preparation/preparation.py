@@ -32,6 +32,10 @@ class Preparation(Work):
         self._ended_by: GemkilnError | None = None
         self.turn = self._lane.claim(1)
 
+    @property
+    def is_heavy(self) -> bool:
+        return self._lane is self._heavy
+
     def reserve(self, memory: int, what: str, kept: int = 0) -> None:
         if memory > self.most_memory:
             raise RequestError(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import TypeVar
 
+from gemkiln.api.preparation.allocator import return_free_memory
 from gemkiln.api.preparation.allowance import Allowance
 from gemkiln.api.preparation.preparation import LIGHT_BYTES, Preparation
 from gemkiln.api.stream import Stream
@@ -107,6 +108,8 @@ class Stage:
             traceback.clear_frames(error.__traceback__)  # they hold what was reserved for
             raise
         finally:
+            if preparation.is_heavy:
+                return_free_memory()
             self._leave(preparation)
 
     def _leave(self, preparation: Preparation) -> None:

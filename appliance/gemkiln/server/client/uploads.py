@@ -47,7 +47,9 @@ class Uploads:
                 return {"type": "file", "file": file}
         return part
 
-    def _url(self, source: Image.Image | str) -> str:
+    def _url(self, source: Image.Image | str | bytes) -> str:
+        if isinstance(source, bytes):
+            return _data_url(source)
         if not isinstance(source, Image.Image):
             try:
                 return _data_url(user_path(source).read_bytes())

@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
-import anyio
 from pydantic import Field
 
 from gemkiln.api.appliance import Appliance
 from gemkiln.bundle.manifest import MODEL_FILE, TEMPLATE_FILE
 from gemkiln.bundle.model import Model
 from gemkiln.chat.prompt.raw import RawPrompt
+from gemkiln.server import limits
 from gemkiln.server.errors import Refusal
 from gemkiln.server.protocols.chat_completions.request import Messages, plain_messages
 from gemkiln.server.protocols.parts import ReplyBody
@@ -38,7 +38,9 @@ class TokenizeOrder(QueryOrder[TokenizeBody]):
         if isinstance(prompt, str):
             prompt = RawPrompt(prompt, add_start=body.add_special_tokens is not False)
         ids = await appliance.atokenize(prompt, **options)
-        texts = await _spelled(appliance, ids) if body.return_token_strs else None
+        if len(ids) > limits.MOST_VALUES:  # writing them out would hold the event loop
+            raise limits.too_large("The prompt", limits.MOST_VALUES, "tokens")
+        texts = await appliance.aspell(ids) if body.return_token_strs else None
         counts = {"count": len(ids), "max_model_len": appliance.context}
         return {"tokens": ids, "token_strs": texts, **counts}, None
 
@@ -51,7 +53,7 @@ class DetokenizeOrder(QueryOrder[DetokenizeBody]):
     allowed, own_fields = (), ("tokens",)
 
     async def answer(self, appliance: Appliance, options: Json) -> tuple[Json, None]:
-        return {"prompt": "".join(await _spelled(appliance, self.body.tokens))}, None
+        return {"prompt": "".join(await appliance.aspell(self.body.tokens))}, None
 
 
 def tokenizer_info(appliance: Appliance) -> Json:
@@ -59,10 +61,6 @@ def tokenizer_info(appliance: Appliance) -> Json:
     model = Model.model_validate_json((appliance.folder / MODEL_FILE).read_bytes())
     template = (appliance.folder / TEMPLATE_FILE).read_text("utf-8")
     return {**model.tokens.template_names, "chat_template": template}
-
-
-async def _spelled(appliance: Appliance, ids: list[int]) -> list[str]:
-    return await anyio.to_thread.run_sync(appliance.spell, ids)
 
 
 ROUTES = (
