@@ -1,9 +1,11 @@
 """Stored conversations, through the page's routes and without a browser."""
 
 import base64
+import html
 import io
 import json
 import lzma
+import re
 import sqlite3
 from contextlib import closing, contextmanager
 from operator import itemgetter
@@ -57,6 +59,15 @@ def test_exports_hold_the_words_and_the_pictures(client):
     text = client.get(f"{route}/md").text
     assert text.count("**Ok**") == text.count("![a.png](data:image/jpeg;base64,") == 1
     assert "<p># 1. &lt;b&gt; *a* $b$ [c](d)</p>" in markdown(text)
+
+
+def test_a_text_keeps_the_encoding_that_was_named_for_it(client):
+    greek = client.post("files?name=a.csv", content="καφές;3".encode("cp1253")).json()
+    view = send(client, "Sum", files=[greek | {"encoding": "cp1251"}])
+    wrong = "καφές;3".encode("cp1253").decode("cp1251")
+    address = re.search(r'data-address="page/(.*?)"', view["messages"][0]["html"])[1]
+    assert client.get(html.unescape(address)).text == wrong
+    assert wrong in client.get(f"conversations/{view['conversation']}/export/md").text
 
 
 def test_a_search_is_text_and_not_a_pattern(client):

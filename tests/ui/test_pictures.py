@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 
+import docx
 import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
@@ -82,7 +83,11 @@ def test_files_are_pasted_and_dropped_and_a_bad_one_costs_nothing(page, chatting
     expect(chat.tray).to_contain_text("not text in this encoding")
     chat.tray.get_by_label("Encoding").last.select_option("cp1253")
     expect(chat.tray.locator(".excerpt").last).to_contain_text("caf\u03b9;cr\u03b8me")
-    for name in ("scan.pdf", "notes.txt", "prices.csv"):
+    (document := docx.Document()).add_paragraph("A memo")
+    document.save(memo := io.BytesIO())
+    give("drop", {"memo.docx": memo.getvalue()})
+    expect(chat.tray.locator(".excerpt").last).to_have_text("A memo")
+    for name in ("scan.pdf", "notes.txt", "prices.csv", "memo.docx"):
         chat.button(f"Remove {name}").click()
     chat.box.press("Enter")
     expect(chat.reply.locator(".answer")).to_have_text("The main colour is blue.")

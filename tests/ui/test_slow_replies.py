@@ -1,7 +1,9 @@
 """Replies of a slow model with canvases of 256, through stops, reloads and lost servers."""
 
+import json
 import re
 import sys
+import time
 
 import psutil
 import pytest
@@ -95,12 +97,16 @@ def test_a_reply_ends_once_no_tab_has_been_open_for_a_while(page, chatting, bund
     at_step_five(chat, model)
     address, other = page.url, page.context.new_page()
     page.close()
-    other.wait_for_timeout(500)
     with plain_client(address.partition("#")[0]) as client:
         view = f"page/view?conversation={address.partition('#')[2]}"
         assert client.get(view).json()["running"]
         with monkeypatch.context() as patch:
-            patch.setattr("gemkiln_ui.chat.presence.ABSENT_SECONDS", 0.3)
+            client.get("page/pulse")
+            patch.setattr("gemkiln_ui.chat.presence.ABSENT_SECONDS", 1.5)
+            for _ in range(25):  # as an open tab does
+                client.get("page/pulse")
+                time.sleep(0.1)
+            assert client.get(view).json()["running"]
             wait_until(lambda: not client.get(view).json()["running"])
     expect_unfinished(Chat(other, address), "Stopped")
     assert model.passes == 6
@@ -118,6 +124,15 @@ def test_a_slow_reply_gives_its_wait_and_goes_on_at_the_fast_pace(chatting, bund
     expect(chat.reply).to_contain_text("Canvas 1, step 1")
     assert (model.options["canvas_length"], model.options["max_steps"]) == ("auto", 32)
     expect(chat.log.locator(".reply")).to_have_count(1)
+
+
+def test_the_steps_of_a_fast_reply_are_played_in_order_after_it_has_ended(bundles, own_home):
+    with running(Slow(bundles(), steps=99), with_page=True) as at, plain_client(at) as client:
+        sent = client.post("page/send", json={"text": "Tell me a story"})
+    lines = [json.loads(line) for line in sent.text.splitlines()]
+    played = [line["parts"].get("activity", "") for line in lines if line.get("isPlayback")]
+    steps = re.findall(r"Canvas (\d), step (\d)", "".join(played))
+    assert len(steps) > 1 and steps == sorted(set(steps)) and lines[-1]["ended"]
 
 
 def test_two_servers_on_one_home_have_one_writer(page, chatting, bundles):

@@ -34,10 +34,13 @@ class SignIn:
         path, session = request.scope["path"], request.cookies.get(_cookie_name(request), "")
         if path == "/login" and request.method == "POST":
             return await self._sign_in(request)
-        if path in ("/login", "/logout"):
-            if path == "/logout":
-                self._sessions.discard(session)
+        if path == "/login":
             return RedirectResponse("./", 303)
+        if path == "/logout":
+            self._sessions.discard(session)
+            response = RedirectResponse("./", 303)
+            response.delete_cookie(_cookie_name(request))
+            return response
         if session in self._sessions or path in OPEN_PATHS:
             return None
         if path == "/":

@@ -46,8 +46,9 @@ class SecurityHeaders:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(HEADERS)
-                # Or a deleted conversation would live on in the browser's cache.
-                if scope["path"].startswith("/page/"):
+                # Or a deleted conversation would live on in the browser's cache, and Back
+                # would show the page after a sign-out.
+                if scope["path"] == "/" or scope["path"].startswith("/page/"):
                     headers["Cache-Control"] = "no-store"
             await send(message)
 

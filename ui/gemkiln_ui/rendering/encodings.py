@@ -1,4 +1,4 @@
-"""The encodings that the tray offers for a text file, by Python's names."""
+"""The encodings that the page offers for a text file, by Python's names."""
 
 ENCODINGS = {
     "utf-8": "UTF-8",

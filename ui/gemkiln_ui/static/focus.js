@@ -30,6 +30,10 @@ export function startFocus() {
     last = target;
     regions = REGIONS.map(([selector, place]) => [target.closest(selector), place]);
   });
+  // A click on plain text leaves the focus on purpose, perhaps to select some.
+  document.addEventListener("pointerdown", ({ target }) => {
+    if (!last?.contains(target)) last = null;
+  });
   let frame;
   const soon = () => {
     cancelAnimationFrame(frame);

@@ -21,9 +21,9 @@ let match = null;
 export const isAtEnd = () => view.end === view.total;
 
 export const refresh = latest(async () => {
-  const [asked, played] = [wanted, playing];
-  const next = await fetchView({ ...asked, playing: played?.conversation === asked.conversation ? played.message : null });
-  if (asked !== wanted || (playing && playing !== played)) return;
+  const asked = wanted;
+  const next = await fetchView({ ...asked, playing: playing?.conversation === asked.conversation ? playing.message : null });
+  if (asked !== wanted) return;
   wanted = { conversation: next.conversation, start: next.start, end: next.end < next.total ? next.end : null };
   show(next);
   if (isOpening) {

@@ -13,12 +13,14 @@ from gemkiln.api.holder import ModelHolder
 from gemkiln.store.names import STARTER
 from gemkiln_ui.chat.numbers import typed_value
 from gemkiln_ui.chat.wording import in_page_words
+from gemkiln_ui.rendering.encodings import ENCODINGS
 from gemkiln_ui.rendering.pictures import inline_thumbnail
 from gemkiln_ui.rendering.templates import render
 from gemkiln_ui.tabs import PRIVATE, fragment, reporting_failure
 
 GAP = re.compile(r"\[_+\]")
 STRIPS = 8
+ENCODING_CHOICES = [("Guess it", ""), *((label, name) for name, label in ENCODINGS.items())]
 FILL_INFO = "Mark each gap with underscores in square brackets, one for each token."
 NO_CANVAS = (
     "This model writes left to right only. To fill or read, load a DiffusionGemma in Models."
@@ -41,19 +43,22 @@ def build_gaps_tab(holder: ModelHolder, adapt: Callable[..., Any]) -> None:
         )
         return note, button(), button(), for_pictures(), for_pictures()
 
-    def attached(files: list[str] | None, budget: int, cut: bool) -> list[Attachment]:
+    def attached(
+        files: list[str] | None, budget: int, cut: bool, encoding: str
+    ) -> list[Attachment]:
         budgets: dict[str, Any] = {
             "image_tokens": budget,
             "strip_tokens": STRIPS * budget if cut else None,
         }
-        return [holder.appliance.attach(file, Path(file).name, **budgets) for file in files or ()]
+        attach = partial(holder.appliance.attach, encoding=encoding or None, **budgets)
+        return [attach(file, Path(file).name) for file in files or ()]
 
     def preview(*how: Any) -> str:
         return render("attached", attachments=attached(*how), inline=inline_thumbnail)
 
-    def shared(files: list[str] | None, budget: int, cut: bool, seed: str) -> dict[str, Any]:
+    def shared(seed: str, *how: Any) -> dict[str, Any]:
         return {
-            "images": attached(files, budget, cut),
+            "images": attached(*how),
             "seed": typed_value("seed", seed) if seed.strip() else None,
         }
 
@@ -91,16 +96,19 @@ def build_gaps_tab(holder: ModelHolder, adapt: Callable[..., Any]) -> None:
             gr.File(label="Files", file_count="multiple", height=140),
             gr.Radio(list(IMAGE_BUDGETS), value=280, label="Soft tokens per picture"),
             gr.Checkbox(label=f"Cut a long picture into up to {STRIPS} strips"),
+            gr.Dropdown(
+                ENCODING_CHOICES, value="", label="Encoding of the texts", filterable=False
+            ),
         ]
         seen = fragment(elem_id="attached")
-        both = [*files, gr.Textbox("", label="Seed of the gaps' noise", max_lines=1)]
+        both = [gr.Textbox("", label="Seed of the gaps' noise", max_lines=1), *files]
     for triggers, work, inputs, result in (
         ([control.change for control in files], preview, files, seen),
         ([fill_button.click], fill, [gapped, prompt, *both], filled),
         ([read_button.click], read, [text, questions, *both], answers),
     ):
         reporting_failure(gr.on(triggers, _shown(work), inputs, result, **PRIVATE), result)
-    adapt(for_model, None, [unsupported, fill_button, read_button, *files[1:]], **PRIVATE)
+    adapt(for_model, None, [unsupported, fill_button, read_button, *files[1:3]], **PRIVATE)
 
 
 def _shown(work: Callable[..., str]) -> Callable[..., Iterator[str]]:
