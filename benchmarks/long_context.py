@@ -64,7 +64,8 @@ def main() -> None:
         streams = [appliance.stream(digits(n + 1, 1400), **brief) for n in range(given.slots + 1)]
         for stream in [*streams, appliance.stream(history, [picture], **brief)]:
             list(stream)
-        figures |= {"fullest_gb": peak(), "planned_gb": round(appliance.planned_memory / 1e9, 2)}
+        planned = appliance.planned_memory - appliance.preparation_memory
+        figures |= {"fullest_gb": peak(), "planned_gb": round(planned / 1e9, 2)}
     print(json.dumps(figures, indent=1))
 
 

@@ -139,7 +139,7 @@ class Options(BaseModel):
         """Whether a grammar holds the whole reply, and not only any calls in it."""
         return self.json_schema is not None or (bool(self.tools) and self.tool_choice != "auto")
 
-    def for_model(self, modes: Sequence[Mode], *, has_drafter: bool) -> Self:
+    def for_model(self, modes: Sequence[Mode]) -> Self:
         """With the mode settled. An option that would have no effect is refused."""
         mode = self.mode or modes[0]
         if mode not in modes:

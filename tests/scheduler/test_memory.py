@@ -119,14 +119,13 @@ def test_the_workspace_stops_growing_with_the_slots():
     assert replace(Q4, slots=8).workspace == replace(Q4, slots=500).workspace
 
 
-def test_preparing_requests_is_in_the_plan_and_in_its_refusal(bundles):
-    with Appliance(bundles(), memory_gb=8) as appliance:
-        plan = appliance._plan
-    assert (
-        appliance.planned_memory - replace(plan, preparation=0).total
-        == (8 * GB - plan.weights) // 6
-    )
-    with pytest.raises(GemkilnError, match=r"\d MB for preparing requests"):
+def test_preparing_requests_is_in_the_plan_and_yields_to_a_model_that_barely_fits(bundles):
+    with Appliance(bundles(), memory_gb=8, context=2048, slots=1) as appliance:
+        own = appliance.planned_memory - appliance.preparation_memory
+        assert appliance.preparation_memory == pytest.approx((8 * GB - own) / 6, rel=0.01)
+    with Appliance(bundles(), memory_gb=own / GB + 0.14) as appliance:
+        assert appliance.preparation_memory == 128 << 20
+    with pytest.raises(GemkilnError, match=r"134\.2 MB for preparing requests"):
         Appliance(bundles(), memory_gb=0.01)
 
 

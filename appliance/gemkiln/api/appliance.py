@@ -91,9 +91,7 @@ class Appliance:
         runner = self._open_runner(bundle, self._plan, threads or usable_cores())
         self._scheduler = Scheduler(runner, self._plan, max_queue)
         self._stage = Stage(self._plan.preparation, self.slots + max_queue)
-        self._tasks = TaskBuilder(
-            bundle.model, self._prompts, self._guides, self.context, self.has_drafter
-        )
+        self._tasks = TaskBuilder(bundle.model, self._prompts, self._guides, self.context)
         self._close = weakref.finalize(self, self._scheduler.close)
 
     @property
@@ -137,8 +135,13 @@ class Appliance:
 
     @property
     def planned_memory(self) -> int:
-        """Bytes, with the cache full."""
+        """Bytes, with the cache full and `preparation_memory` in use."""
         return self._plan.total
+
+    @property
+    def preparation_memory(self) -> int:
+        """The part of `planned_memory` that only requests' bodies, files and pictures can fill."""
+        return self._plan.total - self._plan.model_total
 
     def chat(self, prompt: Messages | RawPrompt, images: Images = None, **options: Any) -> Reply:
         return result_of(self.stream(prompt, images, **options), Reply)

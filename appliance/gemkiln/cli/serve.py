@@ -116,7 +116,9 @@ def _page(holder: "ModelHolder", key: str | None) -> AbstractContextManager["Fas
 
 def _introduce(appliance: Appliance, address: str) -> None:
     room = f"A context of {appliance.context:,} tokens for {appliance.slots} at once"
-    say(f"{room}, in up to {decimal(appliance.planned_memory)} of memory.", "dim")
+    uploads = appliance.preparation_memory
+    more = f", and {decimal(uploads)} more under a load of large uploads" if uploads else ""
+    say(f"{room}, in up to {decimal(appliance.planned_memory - uploads)} of memory{more}.", "dim")
     say(f"OpenAI clients take the base URL {address}/v1", "dim")
     say(f"Anthropic clients take {address}", "dim")
     say(f"Serving {appliance.name} at {address} (Ctrl-C stops it)")

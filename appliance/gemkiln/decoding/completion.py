@@ -23,11 +23,10 @@ class Completion(Generation):
         context: int,
         guide: Guide | None,
         *,
-        has_drafter: bool,
         scored: bool,
     ) -> None:
         _require_room(len(request.prompt.ids), context - (request.options.max_tokens != 0))
-        super().__init__(request, chat_format, context, guide, has_drafter=has_drafter)
+        super().__init__(request, chat_format, context, guide)
         self._scorer = Logprobs(chat_format.vocabulary, request.options.top_logprobs)
         # Entry n is for the prompt's token n + 1.
         self._scores: list[Logprob] | None = [] if scored else None

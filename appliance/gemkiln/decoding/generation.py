@@ -31,8 +31,6 @@ class Generation(Task):
         chat_format: ChatFormat,
         context: int,
         guide: Guide | None,
-        *,
-        has_drafter: bool,
     ) -> None:
         super().__init__(request)
         self._format = chat_format

@@ -102,7 +102,7 @@ def _fit(
         "bundle_size": size,
         "disk_to_pull": size + PULL_ROOM,
         "fits_disk": size + PULL_ROOM <= disk,
-        "least_memory": least.total,
+        "least_memory": least.model_total,
         "fits_memory": plan is not None,
         "context": plan and plan.context,
         "slots": plan and plan.slots,

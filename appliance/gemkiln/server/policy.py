@@ -42,9 +42,7 @@ class Policy:
     def idle_default(self, appliance: Appliance) -> str | None:
         """Why a default has no effect on a plain chat with this model, if one has none."""
         try:
-            read_options(self.defaults).for_model(
-                appliance.modes, has_drafter=appliance.has_drafter
-            )
+            read_options(self.defaults).for_model(appliance.modes)
         except RequestError as error:
             return f"--default {error.param} holds only for requests that it suits: {error}"
         return None

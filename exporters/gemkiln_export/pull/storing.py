@@ -193,6 +193,6 @@ class _Storing:
             disk=needs.disk,
             disk_free=free_space(self.destination),
             bundle=needs.bundle,
-            memory=plan.total,
+            memory=plan.model_total,
             memory_here=memory.total if memory else None,
         )

@@ -189,7 +189,7 @@ def test_a_discrete_gpu_is_planned_by_its_own_memory(emulated, bundle, monkeypat
     with Appliance(bundle, context=128) as app:
         assert 30 * GB < app.planned_memory < 32 * GB
     host[0] = Memory(8 * GB, GB)
-    with pytest.raises(GemkilnError, match=r"1\.9 GB of the system's, and 1\.0 GB is available"):
+    with pytest.raises(GemkilnError, match=r"1\.7 GB of the system's, and 1\.0 GB is available"):
         Appliance(bundle)
     own[0] = Memory(40 * GB, 25 * GB)
     with pytest.raises(GemkilnError, match=r"25\.0 GB of GPU memory is available"):

@@ -29,11 +29,9 @@ Given = Mapping[str, Any]
 
 
 class TaskBuilder:
-    def __init__(
-        self, model: Model, prompts: PromptBuilder, guides: Guides, context: int, has_drafter: bool
-    ) -> None:
+    def __init__(self, model: Model, prompts: PromptBuilder, guides: Guides, context: int) -> None:
         self._model, self._prompts, self._guides = model, prompts, guides
-        self._context, self._has_drafter = context, has_drafter
+        self._context = context
         self.modes: tuple[Mode, ...] = (
             ("diffusion", "autoregressive") if model.denoising else ("autoregressive",)
         )
@@ -41,7 +39,7 @@ class TaskBuilder:
     def options(self, given: Given, *, raw: bool = False) -> Options:
         options = read_raw_options(given) if raw else read_options(given)
         require_known_tokens(options, self._model.text.vocabulary)
-        return options.for_model(self.modes, has_drafter=self._has_drafter)
+        return options.for_model(self.modes)
 
     def chat(self, prompt: Messages | RawPrompt, images: Images, given: Given, work: Work) -> Task:
         if isinstance(prompt, RawPrompt):
@@ -49,7 +47,7 @@ class TaskBuilder:
         request = self._request(prompt, images, self.options(given), work)
         chat_format = self._prompts.chat_format
         guide = reply_guide(self._guides, request.options, chat_format, request.prompt.ids)
-        return Generation(request, chat_format, self._context, guide, has_drafter=self._has_drafter)
+        return Generation(request, chat_format, self._context, guide)
 
     def read(
         self, text: str, questions: Questions, images: Images, given: Given, work: Work
@@ -96,7 +94,6 @@ class TaskBuilder:
             self._prompts.chat_format,
             self._context,
             None if schema is None else value_guide(self._guides, schema),
-            has_drafter=self._has_drafter,
             scored=prompt.scored,
         )
 

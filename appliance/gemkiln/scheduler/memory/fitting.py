@@ -22,8 +22,7 @@ from gemkiln.scheduler.memory.plan import MemoryPlan
 
 Plan = TypeVar("Plan", bound=MemoryPlan)
 
-# Preparing requests gets a sixth of spare host memory, within these bytes and at most a third.
-LEAST_PREPARATION, MOST_PREPARATION = 768 << 20, 4 << 30
+LEAST_PREPARATION, USUAL_PREPARATION, MOST_PREPARATION = 128 << 20, 768 << 20, 4 << 30
 
 
 def least_plan(model: Model, weights: int, precision: Precision, target: Target) -> MemoryPlan:
@@ -36,7 +35,7 @@ def least_plan(model: Model, weights: int, precision: Precision, target: Target)
 def room_for(plan: MemoryPlan) -> tuple[MemoryPlan, Memory | None]:
     """The plan as it would be on this machine, and the memory for it, if it has the device."""
     if not isinstance(plan, CudaPlan):
-        return _preparing(plan, (memory := measure_memory()).available - plan.weights), memory
+        return _preparing(plan, (memory := measure_memory()).available, plan.total), memory
     if isinstance(gpu := gpu_or_error(), NoGpuError):
         return plan, None
     return _on_gpu(plan, gpu)
@@ -44,14 +43,18 @@ def room_for(plan: MemoryPlan) -> tuple[MemoryPlan, Memory | None]:
 
 def _on_gpu(plan: CudaPlan, gpu: Gpu, given: int | None = None) -> tuple[CudaPlan, Memory]:
     if own := gpu.own_memory():
-        return _preparing(plan, measure_memory().available), own
+        return _preparing(plan, measure_memory().available, plan.host), own
     plan, memory = replace(plan, unified=True, held_against="memory"), measure_memory()
-    return _preparing(plan, (given or memory.available) - plan.weights), memory
+    return _preparing(plan, given or memory.available, plan.total), memory
 
 
-def _preparing(plan: Plan, spare: int) -> Plan:
-    room = min(max(spare // 6, LEAST_PREPARATION), spare // 3, MOST_PREPARATION)
-    return replace(plan, preparation=max(0, room))
+def _preparing(plan: Plan, available: int, needed: int) -> Plan:
+    """A sixth of the host's memory that is not `needed` otherwise. Where that is under the usual
+    room it gets up to half, so that it seldom keeps a model from starting.
+    """
+    spare = available - needed
+    room = min(max(spare // 6, USUAL_PREPARATION), spare // 2, MOST_PREPARATION)
+    return replace(plan, preparation=max(room, LEAST_PREPARATION))
 
 
 def fitted_plan(
@@ -70,10 +73,11 @@ def fitted_plan(
         precision = "q8"  # an adapter's copies of the experts are in int8
     plan = least_plan(bundle.model, manifest.size, precision, manifest.target)
     plan = replace(plan, chunk_tokens=chunk_tokens, has_adapter=bool(adapter))
+    plan = replace(plan, context=context or plan.context)
     plan = replace(plan, cache_element=contract.Element.INT8) if cache_bits else plan
     if not isinstance(plan, CudaPlan):
         available = given or measure_memory().available
-        return _preparing(plan, available - plan.weights).fitted(available, context, slots)
+        return _preparing(plan, available, plan.total).fitted(available, context, slots)
     gpu, has_experts = cuda.find_gpu(), bool(bundle.model.text.experts)
     choose = partial(
         choose_kernels, gpu, precision, has_experts=has_experts, has_codes=bool(cache_bits)

@@ -140,8 +140,12 @@ class MemoryPlan:
         )
 
     @property
+    def model_total(self) -> int:
+        return self.weights + self.cache + self.workspace
+
+    @property
     def total(self) -> int:
-        return self.weights + self.cache + self.workspace + self._counted_preparation
+        return self.model_total + self._counted_preparation
 
     def describe(self) -> str:
         parts = {
