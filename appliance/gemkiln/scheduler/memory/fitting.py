@@ -69,7 +69,7 @@ def fitted_plan(
     """Refuses what does not fit, before anything is allocated."""
     manifest, given = bundle.manifest, int(memory_gb * 1e9) if memory_gb else None
     precision, adapter = manifest.precision, manifest.adapter
-    if adapter and adapter.adapts_experts and (manifest.target, precision) == ("cuda", "q4"):
+    if adapter and adapter.adapts_experts and manifest.target == "cuda" and precision != "full":
         precision = "q8"  # an adapter's copies of the experts are in int8
     plan = least_plan(bundle.model, manifest.size, precision, manifest.target)
     plan = replace(plan, chunk_tokens=chunk_tokens, has_adapter=bool(adapter))
