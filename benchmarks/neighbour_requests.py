@@ -129,7 +129,7 @@ COSTLIEST: dict[str, Callable[[], Sent]] = {
     "A 24-megapixel AVIF": lambda: files(picture("AVIF", 24, speed=10)),
     "A 100-page PDF": lambda: files(pdf(100)),
     "Three of them, beyond the context": lambda: files(*[pdf(100)] * 3, image_tokens=1120),
-    "A .docx of 3 MB of the densest XML": lambda: files(dense_document(3_000_000)),
+    "A .docx of 7 MB of the densest XML": lambda: files(dense_document(7_000_000)),
     "64 clients, a 2-megapixel JPEG each": lambda: files(picture("JPEG", 2), clients=64),
 }
 SCALED: dict[str, Callable[[int], Sent]] = {

@@ -24,7 +24,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from neighbour_requests import COSTLIEST, SCALED, Sent, chat
+from neighbour_requests import COSTLIEST, SCALED, Sent, chat, prose
 from tokenizers import Tokenizer
 
 from gemkiln.families.gemma import markers
@@ -175,7 +175,7 @@ def main() -> None:
 
 def run(server: Server, folder: Path, only: str) -> bool:
     planned, passed = server.gauge("preparation_limit_bytes"), True
-    server.measure(chat("Hi"))
+    server.measure(chat(prose(60_000)))  # a heavy request also frees what loading left behind
     server.idle_memory = server.memory()
     print(f"The plan has {planned / 1e6:.0f} MB for preparing.\n")
     print(

@@ -34,15 +34,16 @@ def office_memory(file: BinaryIO) -> int:
     """The bytes that reading it takes."""
     memory = 0
     with _archive(file) as archive:
+        is_word = _is_word(archive)
         for _, markup in _markup(archive):
-            elements = markup.count(b"<") - markup.count(b"</")
+            elements = 0 if is_word else markup.count(b"<") - markup.count(b"</")
             memory += max(MEMORY_PER_BYTE * len(markup), MEMORY_PER_ELEMENT * elements)
     return memory
 
 
 def office_text(file: BinaryIO, most_characters: int, work: Work) -> str:
     with _archive(file) as archive, zipfile.ZipFile(markup := io.BytesIO(), "w") as copy:
-        is_word = any(name.startswith("word/") for name in archive.namelist())
+        is_word = _is_word(archive)
         for name, content in _markup(archive):
             copy.writestr(name, content)
     text = io.StringIO()
@@ -74,6 +75,10 @@ def _archive(file: BinaryIO) -> zipfile.ZipFile:
     if sum(map(_markup_bytes, archive.infolist())) > MOST_EXPANDED_BYTES:
         raise _too_long(f"{MOST_EXPANDED_BYTES:,} bytes when it is expanded")
     return archive
+
+
+def _is_word(archive: zipfile.ZipFile) -> bool:
+    return any(name.startswith("word/") for name in archive.namelist())
 
 
 def _markup_bytes(part: zipfile.ZipInfo) -> int:
