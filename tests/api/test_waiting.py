@@ -33,7 +33,9 @@ def test_a_canvas_is_expected_to_take_as_many_steps_as_those_before():
 
 def test_max_steps_ends_the_wait_and_a_narrow_canvas_offers_the_other_mode():
     first, last = waits([(9, step(1, length=64)), (18, step(2, length=64))], max_steps=2)
-    assert first == Wait(stage="canvas", seconds=9, faster={"mode": "autoregressive"})
+    assert first == Wait(
+        stage="canvas", seconds=9, faster={"mode": "autoregressive", "max_steps": None}
+    )
     assert last is None
 
 

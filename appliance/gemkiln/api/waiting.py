@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gemkiln.decoding.canvas import FIRST_AUTO_LENGTH
 from gemkiln.events import Event, Progress, Step
-from gemkiln.options import IMAGE_BUDGETS, OPTIONS
+from gemkiln.options import IMAGE_BUDGETS, OPTIONS, use_of
 
 # Denoising steps a canvas: the middle of the 12 to 16 that are reported for the real model.
 ASSUMED_STEPS = 14
@@ -24,7 +24,7 @@ ENDS: dict[Stage, str] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Wait:
-    """About `seconds` until this stage ends. `faster` has options that would shorten it, if any."""
+    """About `seconds` until this stage ends. `faster` has changes of options that shorten it."""
 
     stage: Stage
     seconds: float
@@ -80,8 +80,13 @@ class WaitEstimator:
         total = min(total, int(self._options.get("max_steps", total)))
         can_narrow = self._options.get("canvas_length") != "auto"
         is_wide = len(step.canvas) > FIRST_AUTO_LENGTH
-        faster = {"canvas_length": "auto"} if can_narrow and is_wide else {"mode": "autoregressive"}
+        faster = {"canvas_length": "auto"} if can_narrow and is_wide else self._left_to_right()
         return self._wait("canvas", step.step, total, faster)
+
+    def _left_to_right(self) -> dict[str, Any]:
+        """That mode refuses the options for denoising, so they are unset."""
+        denoising = [name for name, field in OPTIONS.items() if use_of(field).mode == "diffusion"]
+        return {"mode": "autoregressive"} | {n: None for n in denoising if n in self._options}
 
     def _count(self, stage: Stage, units: int, seconds: float) -> None:
         done, spent = self._work.get(stage, (0, 0.0))

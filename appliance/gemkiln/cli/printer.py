@@ -19,7 +19,8 @@ WRAP_OFF, WRAP_ON = "\x1b[?7l", "\x1b[?7h"
 def _wait_lines(wait: Wait | None) -> list[str]:
     if not wait:
         return []
-    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in wait.faster.items())
+    named = {f"--{name.replace('_', '-')}": value for name, value in wait.faster.items()}
+    flags = ", ".join(f"{flag} {value}" if value else f"no {flag}" for flag, value in named.items())
     return [f"{wait.describe()}." + (f" Faster: {flags}" if flags else "")]
 
 

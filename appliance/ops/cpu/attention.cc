@@ -138,7 +138,8 @@ RunLimits run_limits(const Machine& machine, int rows, const HeadShape& shape,
   // Only the vision tower has no cache at all.
   const bool wanted = cache.pages ? machine.shortcuts.int16_canvas : machine.shortcuts.int16_tower;
   const bool in_words = wanted && machine.kernels.words && std::is_same_v<T, Bf16>;
-  return {limit(kQueriesPerTask, 16), in_words ? limit(kWordQueriesPerTask, kStrip) : 0};
+  return {limit(kQueriesPerTask, 16),
+          in_words ? limit(word_queries_per_task(shape.size), kStrip) : 0};
 }
 
 }  // namespace

@@ -7,8 +7,8 @@
 
 namespace gemkiln {
 
-// Each task rounds the keys and values again, so it takes more queries than in fp32.
-inline constexpr int kWordQueriesPerTask = 512;
+// Each task rounds the keys and values again, so it takes as many queries as the cache holds.
+constexpr int word_queries_per_task(int size) { return std::max(1, 2048 / size) * kStrip; }
 
 class WordAccumulator {
  public:
@@ -46,6 +46,7 @@ class WordAccumulator {
       const WordStrip& strip = strips_[q / kStrip];
       const float *sums = strip.sums + q % kStrip, inverse = 1 / strip.totals[q % kStrip];
       float* mixed = out + own_.offset(q);
+      fetch(out, q + kAhead);
       for (int i = 0; i < size_; ++i) mixed[i] = sums[i * kStrip] * inverse;
     }
   }
@@ -55,10 +56,19 @@ class WordAccumulator {
   // and a tile's weights are at most 8 * 2^15 long.
   static constexpr float kKeyLength = 32700, kValueLength = 8150;
 
+  static constexpr int kAhead = 8;
+
+  // A head's rows lie too far apart for the processor to foresee.
+  void fetch(const float* rows, int q) const {
+    const float* row = rows + own_.offset(std::min(q, own_.count - 1));
+    for (int i = 0; i < size_ + 15; i += 16) __builtin_prefetch(row + i, 0, 2);
+  }
+
   void start(const WordStrip& strip, int first) const {
     float* columns = strip.sums;  // not yet in use
     std::fill_n(columns, size_ * kStrip, 0.0f);
     for (int q = first; q < std::min(own_.count, first + kStrip); ++q) {
+      fetch(own_.rows.queries, q + kAhead);
       const float* query = own_.rows.queries + own_.offset(q);
       for (int i = 0; i < size_; ++i) columns[i * kStrip + q - first] = query[i];
     }

@@ -19,12 +19,22 @@ inline Vec widened(const Bf16* scales) {
                                              _mm512_loadu_si512(scales));
 }
 
-// With `Keep`, 4-bit weights are also stored in `unpacked`, a byte to a code.
+// `panel` has the weights from `first_block` on, and `out` the sums of any blocks before that. With
+// `Keep`, 4-bit weights are also stored in `unpacked`, a byte to a code.
 template <int Bits, int Rows, bool Keep = false>
-void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>* panel, int blocks,
-                    float* out, Prefetch prefetch, WeightBlock<8>* unpacked = nullptr) {
+void quantized_tile(const ActivationBlock* const* all_rows, const WeightBlock<Bits>* panel,
+                    int blocks, float* out, Prefetch prefetch, int first_block = 0,
+                    WeightBlock<8>* unpacked = nullptr) {
   const __m512i nibble = _mm512_set1_epi8(15);
-  Vec sums[Rows][2] = {};
+  const __mmask16 earlier = first_block ? 0xFFFF : 0;
+  const ActivationBlock* rows[Rows];
+  Vec sums[Rows][2];
+  GEMKILN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    rows[r] = all_rows[r] + first_block;
+    sums[r][0] = _mm512_maskz_loadu_ps(earlier, out + r * kPanel);
+    sums[r][1] = _mm512_maskz_loadu_ps(earlier, out + r * kPanel + kLanes);
+  }
   for (int b = 0; b < blocks; ++b) {
     prefetch.advance();
     __m512i dots[Rows][2];
@@ -66,21 +76,30 @@ void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>*
   }
 }
 
-// With several tiles, only the first unpacks the nibbles, which is a sixth of its work.
+// With several tiles, only the first unpacks the nibbles, which is a sixth of its work. The panel
+// goes in slices, so that the others find the codes in the first cache.
 void product_int4(const ActivationBlock* const* rows, int count, const WeightBlock<4>* panel,
                   int blocks, float* out, const void* next_panel) {
-  constexpr int kMostBlocks = 176;
-  alignas(64) WeightBlock<8> unpacked[kMostBlocks];
-  const bool keep = count > 2 * kQuantizedRows && blocks <= kMostBlocks;
-  for_each_fetching_tile<kQuantizedRows, 4>(
-      count, blocks, next_panel, [&](auto height, int first, Prefetch prefetch) {
-        float* own = out + first * kPanel;
-        if (!keep)
-          return quantized_tile<4, height.rows>(rows + first, panel, blocks, own, prefetch);
-        if (first)
-          return quantized_tile<8, height.rows>(rows + first, unpacked, blocks, own, prefetch);
-        quantized_tile<4, height.rows, true>(rows, panel, blocks, own, prefetch, unpacked);
-      });
+  constexpr int kSlice = 22;
+  alignas(64) WeightBlock<8> unpacked[kSlice];
+  const bool keep = count > kQuantizedRows;
+  const int slice = keep ? kSlice : blocks;
+  for (int at = 0; at < blocks; at += slice) {
+    const int length = blocks - at < slice ? blocks - at : slice;
+    const auto tile = [&](auto height, int first, Prefetch prefetch) {
+      constexpr int kRows = height.rows;
+      if (first) {
+        quantized_tile<8, kRows>(rows + first, unpacked, length, out + first * kPanel, prefetch,
+                                 at);
+      } else if (keep) {
+        quantized_tile<4, kRows, true>(rows, panel + at, length, out, prefetch, at, unpacked);
+      } else {
+        quantized_tile<4, kRows>(rows, panel, length, out, prefetch);
+      }
+    };
+    for_each_fetching_tile<kQuantizedRows, 4>(
+        count, length, static_cast<const WeightBlock<4>*>(next_panel) + at, tile);
+  }
 }
 
 }  // namespace
