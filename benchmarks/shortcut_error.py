@@ -18,7 +18,6 @@ import numpy as np
 
 from gemkiln import Appliance
 from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.model import LayerKind
 from gemkiln.runner.runner import Runner
 from gemkiln.runner.segments import Outcome, Samples, Segment
 from gemkiln.scheduler.memory.plan import MemoryPlan
@@ -48,7 +47,7 @@ class ShadowedRunner(Runner):
                     self.errors["soft_embedding"] += list(off / (0.01 * length))
         return outcomes
 
-    def copy_page(self, kind: LayerKind, source: int, target: int) -> None:
+    def copy_page(self, kind: str, source: int, target: int) -> None:
         super().copy_page(kind, source, target)
         self._exact.copy_page(kind, source, target)
 

@@ -1,1 +1,1 @@
-"""The parts of step_speed.py."""
+"""Every figure of docs/performance.md, from one run: `python -m benchmarks.speed --help`."""

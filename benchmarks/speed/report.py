@@ -1,108 +1,120 @@
-"""The figures as Markdown tables, and the ratios as a chart."""
+"""The figures as Markdown tables. A row is left out if a contestant of it did not run."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
-from speed.turns import Figures
+from benchmarks.speed.serving import REPLY_TOKENS, STEPS
+from benchmarks.speed.turns import Figures
 
-STEP_OPERATIONS = 2.05e12
-Results = Mapping[str, Figures]
+Row = Sequence[str]
+# A name, our figure, theirs, and the least ratio that is aimed for.
+Race = tuple[str, str, str, float | None]
 
-
-@dataclass(frozen=True)
-class Race:
-    """Seconds for us and for a peer."""
-
-    name: str
-    ours: float
-    theirs: float
-    peer: str = "transformers"
-    target: float | None = None
-
-    @property
-    def ratio(self) -> float:
-        return self.theirs / self.ours
-
-
-def races(results: Results) -> Iterator[Race]:
-    if f := results.get("peers"):
-        step = f["transformers.step"]
-        yield Race("Whole step", f["peaked.step"], step, target=7)
-        yield Race("Whole step, flat logits", f["flat.step"], step)
-        forward = f["transformers.forward"]
-        yield Race("Whole step, peer without its sampler", f["peaked.step"], forward)
-        yield Race("Layers alone", f["peaked.layers"], f["transformers.layers"], target=3)
-        yield Race("Prefill", f["peaked.prefill"], f["transformers.prefill"], target=3)
-        yield Race(
-            "Vision tower, 280 tokens", f["tower.vision"], f["their_tower.vision"], target=1.5
-        )
-        if rounded := f.get("rounded_tower.vision"):
-            yield Race("The tower with bf16_attention", rounded, f["their_tower.vision"])
-    if f := results.get("stock"):
-        yield Race("One layer's experts", f["Experts.seconds"], f["QMoE.seconds"], "QMoE", 3)
-        yield Race("One projection", f["Linear.seconds"], f["MatMulNBits.seconds"], "MatMulNBits")
-    if f := results.get("variants"):
-        two = f.get("two threads.step") or f[next(n for n in f if n.endswith(".step"))]
-        yield Race("Whole step on two threads", two, f["one thread.step"], "one thread", 1.8)
+PEER: list[Race] = [
+    ("Left to right at `q4`", "q4.tokens.rate", "peer.tokens.rate", 1.05),
+    ("Left to right at `q4-small`", "small.tokens.rate", "peer.tokens.rate", 1.4),
+    ("Prefill at `q4`", "q4.prefill.rate", "peer.prefill.rate", 2.3),
+    ("Prefill at `q4-small`", "small.prefill.rate", "peer.prefill.rate", None),
+]
+BASELINE: list[Race] = [
+    (name, ours, f"baseline.{ours.partition('.')[2].removeprefix('auto_')}", target)
+    for name, ours, target in (
+        ("A step of 256", "ours.steps.seconds", 1.3),
+        ("Its layers", "ours.steps.layers", None),
+        ("Its head and sampler", "ours.steps.head", None),
+        ("The step with the `int16_canvas` shortcut", "rounded.steps.seconds", None),
+        ('The first step with `"auto"`, against one of 256', "ours.auto_steps.first", 4.5),
+        ("The tower, at 280 soft tokens", "ours.tower.seconds", 1.7),
+        ("That picture, until the first token", "ours.tower.reply", None),
+        ("Prefill", "ours.prefill.rate", None),
+        ("Left to right", "ours.tokens.rate", None),
+    )
+]
+MEMORY_TARGET_GB = 20
 
 
-def _limits(results: Results) -> Iterator[tuple[str, str, str]]:
-    if f := results.get("whole"):
-        peak = f"{f['peak.int8'] / 1e9:,.0f} Gop/s, {f['peak.memory'] / 1e9:.0f} GB/s"
-        yield "The machine's int8 peak and memory bandwidth", peak, ""
-        for logits, target in (("peaked", "50%"), ("flat", "")):
-            step, entropy = f[f"{logits}.step"], f[f"{logits}.entropy"]
-            share = STEP_OPERATIONS / step / f["peak.int8"]
-            name = f"Step of 30 layers, {logits} logits ({entropy:.1f} nats)"
-            yield name, f"{step:.2f} s, {share:.1%} of peak", target
-        yield "Prefill of 30 layers", f"{f['peaked.prefill']:.2f} s", ""
-        yield "Start to ready, from the page cache", f"{f['ready']:.1f} s", "under 10 s"
-        yield "Peak resident memory, with weights", f"{f['resident'] / 1e9:.1f} GB", "20 GB"
-    if f := results.get("peers"):
-        yield "Python's share of a step of 6 layers", f"{f['peaked.python']:.1%}", "under 2%"
-    if f := results.get("tower"):
-        sizes = f"{f['280.bytes'] / 1e6:.0f} MB, {f['1120.bytes'] / 1e6:.0f} MB"
-        yield "The tower's memory at 280 and 1,120 tokens", sizes, "linear"
-    if f := results.get("export"):
-        name = "Export of 30 layers, as 5 times that of 6"
-        yield name, f"{5 * f['seconds'] / 60:.1f} minutes", "under 15"
+def tables(f: Figures) -> Iterator[str]:
+    yield from _table(["", "gemkiln", "llama.cpp", "Ratio", "Target"], _races(f, PEER))
+    yield from _table(["", "Now", "Baseline", "Ratio", "Target"], _races(f, BASELINE))
+    yield from _table(["", "Figure"], _others(f))
+    yield from _table(["Operator", "Seconds", "Share"], _profile(f))
+    yield from _table(["", "Projected", "Measured"], _projections(f))
+    yield from _table(["", "Plain step", "Round of 4 drafts"], _decoding(f))
+    errors = ["Positions", "Worst entropy error", "Worst soft embedding error"]
+    yield from _table(["At `q4`", *errors], _shortcuts(f))
+    starter = {name.rpartition(".")[2]: f[name] for name in f if ".starter." in name}
+    yield (
+        "\nThe starter gets {right:.0f} of {replies:.0f} replies right in {steps:.0f} steps, and "
+        "without shortcuts {right_without:.0f} in {steps_without:.0f}.".format(**starter)
+    )
 
 
-def tables(results: Results) -> Iterator[str]:
-    yield "| | gemkiln | Peer | Its time | Ratio | Target |\n|---|---|---|---|---|---|"
-    for race in races(results):
-        times = f"{race.ours:.3g} s | {race.peer} | {race.theirs:.3g} s"
-        yield f"| {race.name} | {times} | {race.ratio:.2f} | {race.target or ''} |"
-    yield "\n| | Figure | Target |\n|---|---|---|"
-    yield from (f"| {' | '.join(row)} |" for row in _limits(results))
-    if f := results.get("variants"):
-        yield "\n| Seconds | Step | Layers | Head | Prefill |\n|---|---|---|---|---|"
-        for name in dict.fromkeys(key.split(".")[0] for key in f):
-            parts = (f"{f[f'{name}.{part}']:.2f}" for part in ("step", "layers", "head", "prefill"))
-            yield f"| {name} | {' | '.join(parts)} |"
+def _table(heading: Row, rows: Iterable[Row]) -> Iterator[str]:
+    yield f"\n| {' | '.join(heading)} |\n{'|---' * len(heading)}|"
+    yield from (f"| {' | '.join(row)} |" for row in rows)
 
 
-def chart(results: Results) -> str:
-    """An SVG with a bar for each ratio, and a tick at its target."""
-    rows, left, pitch = [*races(results)], 350, 26
-    unit = 340 / max(max(race.ratio, race.target or 0) for race in rows)
-    height = pitch * (len(rows) + 2)
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 750 {height}" '
-        'font-family="sans-serif" font-size="13">',
-        f'<rect width="750" height="{height}" fill="white"/>',
-        f'<text x="{left}" y="20" font-weight="bold">Times as fast (a tick is the target)</text>',
-    ]
-    for index, race in enumerate(rows):
-        top, width = pitch * index + 36, race.ratio * unit
-        end = left + max(width, (race.target or 0) * unit)
-        label = f"{race.name} / {race.peer}"
-        lines += [
-            f'<text x="{left - 8}" y="{top + 13}" text-anchor="end">{label}</text>',
-            f'<rect x="{left}" y="{top}" width="{width:.0f}" height="17" fill="#6aa5dc"/>',
-            f'<text x="{end + 6:.0f}" y="{top + 13}">{race.ratio:.2f}</text>',
+def _races(f: Figures, races: list[Race]) -> Iterator[Row]:
+    for name, ours, theirs, target in races:
+        is_rate = ours.endswith(".rate")
+        shown = [
+            f"{f[key]:.3g} {'tokens/s' if is_rate else 's'}" for key in (ours, theirs) if key in f
         ]
-        if race.target:
-            at = left + race.target * unit
-            lines.append(f'<rect x="{at:.0f}" y="{top - 3}" width="2" height="23"/>')
-    return "\n".join([*lines, "</svg>\n"])
+        if theirs not in f:
+            yield [name, *shown, "", "", ""]
+            continue
+        ratio = f[ours] / f[theirs] if is_rate else f[theirs] / f[ours]
+        verdict = f"{target}{', missed' * (ratio < target)}" if target else ""
+        yield [name, *shown, f"{ratio:.2f}", verdict]
+
+
+def _others(f: Figures) -> Iterator[Row]:
+    peaks = f"{f['peak.int8'] / 1e9:,.0f} Gop/s, {f['peak.memory'] / 1e9:.0f} GB/s"
+    yield "The machine's int8 peak and memory bandwidth", peaks
+    yield "Mean entropy of the timed steps", f"{f['ours.steps.entropy']:.1f} nats"
+    yield "A step of 64", f"{f['ours.auto_steps.seconds']:.2f} s"
+    yield (
+        f"Peak resident memory at `q4`, with the weights (target: {MEMORY_TARGET_GB} GB at most)",
+        f"{f['ours.memory.peak'] / 1e9:.1f} GB",
+    )
+    yield "From the start of `gemkiln serve` until it answers", f"{f['serving.ready']:.1f} s"
+    for mode, how in (
+        ("diffusion", f'at 280 soft tokens, in {STEPS} steps with `"auto"`'),
+        ("autoregressive", "at 140 soft tokens, left to right"),
+    ):
+        if seconds := f.get(f"serving.{mode}"):
+            yield f"Its answer of {REPLY_TOKENS} tokens to a photograph {how}", f"{seconds:.1f} s"
+
+
+def _profile(f: Figures) -> Iterator[Row]:
+    """Of one step of 256."""
+    times = {name.rpartition(".")[2]: f[name] for name in f if name.startswith("ours.profile.")}
+    total = sum(times.values())
+    large = {f"`{name}`": seconds for name, seconds in times.items() if seconds > 0.02 * total}
+    ranked = sorted(large.items(), key=lambda item: -item[1])
+    for name, seconds in [*ranked, ("All others", total - sum(large.values()))]:
+        yield name, f"{seconds:.2f}", f"{seconds / total:.0%}"
+
+
+def _projections(f: Figures) -> Iterator[Row]:
+    for name, projected, measured in (
+        ("Prefill, tokens/s", "prefill", "prefill.rate"),
+        ("A step of 256, seconds", "step", "steps.seconds"),
+        ("Left to right, tokens/s", "tokens", "tokens.rate"),
+    ):
+        yield name, f"{f[f'doctor.{projected}']:.3g}", f"{f[f'ours.{measured}']:.3g}"
+
+
+def _decoding(f: Figures) -> Iterator[Row]:
+    kinds = ("drafted.tokens", "drafted.rounds")
+    yield "Whole", *(f"{1000 / f[f'{kind}.rate']:.0f} ms" for kind in kinds)
+    for part in ("layers", "head"):
+        yield part.title(), *(f"{1000 * f[f'{kind}.{part}']:.0f} ms" for kind in kinds)
+    yield "In plain steps", "1", f"{f['drafted.tokens.rate'] / f['drafted.rounds.rate']:.2f}"
+
+
+def _shortcuts(f: Figures) -> Iterator[Row]:
+    for name, title in (("starter", "The starter"), ("generated", "The generated model")):
+        worst = (
+            f[f"shortcuts.{name}.worst_{part}_share"] for part in ("entropy", "soft_embedding")
+        )
+        yield title, f"{f[f'shortcuts.{name}.positions']:,.0f}", *(f"{x:.3f}" for x in worst)

@@ -1,0 +1,18 @@
+"""llama.cpp as a peer, through its own llama-bench."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from benchmarks.speed.turns import Samples
+from benchmarks.speed.worker import PROMPT_TOKENS, TIMED_TOKENS
+
+
+def time_peer(program: Path, model: Path, threads: int) -> Samples:
+    """Tokens per second. The prefill comes first, and its warm-up reads all the weights."""
+    sizes = ["-p", str(PROMPT_TOKENS), "-n", str(TIMED_TOKENS), "-r", "2", "-t", str(threads)]
+    printed = subprocess.check_output([program, "-m", model, *sizes, "-o", "json"], text=True)
+    return {
+        "prefill.rate" if test["n_prompt"] else "tokens.rate": test["samples_ts"]
+        for test in json.loads(printed)
+    }
