@@ -13,14 +13,15 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.speed import bundles, report
-from benchmarks.speed.peak import Peak
-from benchmarks.speed.peer import time_peer
-from benchmarks.speed.serving import time_serving
-from benchmarks.speed.turns import Tally, worker
 from gemkiln.backends.library import instruction_set
 from gemkiln.backends.machine import measure_memory, usable_cores
 from gemkiln.diagnostics.projection import measure_rates, project
+
+from . import bundles, report
+from .peak import Peak
+from .peer import time_peer
+from .serving import time_serving
+from .turns import Tally, worker
 
 
 def arguments() -> argparse.Namespace:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.speed.turns import Samples
+from .turns import Samples
 
 REPEATS, BYTES = 50_000_000, 1 << 29
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks.speed.serving import REPLY_TOKENS, STEPS
-from benchmarks.speed.turns import Figures
+from .serving import REPLY_TOKENS, STEPS
+from .turns import Figures
 
 Row = Sequence[str]
 # A name, our figure, theirs, and the least ratio that is aimed for.

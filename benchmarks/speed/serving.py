@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.request import Request, urlopen
 
-from benchmarks.speed.turns import Samples
+from .turns import Samples
 
 REPLY_TOKENS = 16
 # Generated weights never settle, so a canvas takes exactly this many steps.

@@ -21,7 +21,8 @@ class Tally:
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
 
     def add(self, name: str, samples: Samples) -> None:
-        print(name, json.dumps(samples), file=sys.stderr, flush=True)
+        medians = (f"{part} {statistics.median(own):.4g}" for part, own in samples.items() if own)
+        print(f"{name}: {', '.join(medians)}", file=sys.stderr, flush=True)
         for part, values in samples.items():
             self._samples[f"{name}.{part}"] += values
 

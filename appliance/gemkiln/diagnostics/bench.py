@@ -42,7 +42,7 @@ class Workload:
 
 
 def measure(
-    bundle: Path,
+    bundle: Path | str,
     device: str,
     threads: int | None,
     work: Workload,
