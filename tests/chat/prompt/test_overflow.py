@@ -39,6 +39,22 @@ def test_with_truncate_whole_old_exchanges_go_and_the_reply_says_so(appliance):
     assert not appliance.chat(conversation(5), truncate=True).stats.dropped_messages
 
 
+CALL = {"id": "a", "function": {"name": "f", "arguments": {}}}
+
+
+@pytest.mark.parametrize(
+    "untidy",
+    [
+        [{"role": "assistant", "tool_calls": [CALL, CALL | {"id": "b"}]}],
+        [{"role": "tool", "tool_call_id": "lost", "content": "4"}],
+        [{"role": "assistant", "reasoning": "Hm."}, {"role": "assistant", "content": "No."}],
+    ],
+)
+def test_dropped_messages_are_the_callers_however_the_history_is_mended(appliance, untidy):
+    messages = [{"role": "user", "content": "a" * 2000}, *untidy, {"role": "user", "content": "?"}]
+    assert appliance.chat(messages, truncate=True).stats.dropped_messages == len(messages) - 1
+
+
 def test_the_cut_moves_in_strides_so_that_most_turns_still_find_the_cache(appliance):
     stats = [appliance.chat(conversation(n), truncate=True).stats for n in range(50, 71)][1:]
     assert sum(each.cached_tokens > 500 for each in stats) >= 13

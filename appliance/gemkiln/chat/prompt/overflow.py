@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from gemkiln.chat.prompt.prompt import Prompt
 from gemkiln.chat.request.history import Turn
@@ -36,7 +37,8 @@ def fit_prompt(
         enough = bisect_left(
             cuts, to_lose, hi=len(cuts) - 1, key=lambda c: whole - len(from_turn(c).ids)
         )
-        prompt = from_turn(cuts[enough])
+        dropped = sum(t.given_messages for t in turns[: cuts[enough]] if t.role not in INSTRUCTIONS)
+        prompt = replace(from_turn(cuts[enough]), dropped_messages=dropped)
     return prompt
 
 

@@ -6,7 +6,7 @@ Agents send other shapes after an interrupt, a crash or a trimmed history, and m
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 
 from gemkiln.media.attachments import GivenFile
@@ -24,6 +24,8 @@ class Turn:
     content: str | list[str | GivenFile]
     # What else the template reads, by OpenAI's names: calls, the call answered, and thinking.
     details: Json = field(default_factory=dict)
+    # How many of the caller's messages it stands for. Mending joins some turns, and adds others.
+    given_messages: int = field(default=1, compare=False)
 
     @property
     def parts(self) -> list[str | GivenFile]:
@@ -81,7 +83,8 @@ def _one_message(pieces: Sequence[Turn]) -> Turn:
         "reasoning_content": "\n\n".join(thoughts),
     }
     texts = ["".join(map(str, piece.parts)) for piece in pieces if not piece.is_blank]
-    return Turn("assistant", "\n\n".join(texts), {k: v for k, v in details.items() if v})
+    details = {name: value for name, value in details.items() if value}
+    return Turn("assistant", "\n\n".join(texts), details, given_messages=len(pieces))
 
 
 def _calls(turn: Turn) -> list[Json]:
@@ -101,15 +104,16 @@ def _exchanges(turns: Iterable[Turn]) -> Iterator[list[Turn]]:
 
 
 def _answered(exchange: list[Turn], ids: Iterator[str]) -> Iterator[Turn]:
-    """Results move up to their calls. One that has no call gets a call without arguments, and so
-    stays a tool's words.
+    """Results move up to their calls. A result that has no call gets one without arguments, so
+    that the model reads it as a tool's output and not as the user's words.
     """
     first, *rest = exchange
     answers = _matched(_calls(first), [turn for turn in exchange if turn.role == "tool"])
     if _calls(first):
         yield first
         for index, call in enumerate(_calls(first)):
-            yield _linked(call, answers.get(index) or Turn("tool", NO_RESULT), next(ids))
+            result = answers.get(index) or Turn("tool", NO_RESULT, given_messages=0)
+            yield _linked(call, result, next(ids))
     placed = set(map(id, answers.values()))
     for turn in rest if _calls(first) else exchange:
         if turn.role != "tool":
@@ -117,7 +121,7 @@ def _answered(exchange: list[Turn], ids: Iterator[str]) -> Iterator[Turn]:
         elif id(turn) not in placed:
             function: Json = {"name": turn.details["name"] or UNKNOWN_TOOL, "arguments": {}}
             call = {"type": "function", "function": function}
-            yield Turn("assistant", "", {"tool_calls": [call]})
+            yield Turn("assistant", "", {"tool_calls": [call]}, given_messages=0)
             yield _linked(call, turn, next(ids))
 
 
@@ -152,4 +156,4 @@ def _matched(calls: Sequence[Json], results: Sequence[Turn]) -> dict[int, Turn]:
 
 def _linked(call: Json, result: Turn, call_id: str) -> Turn:
     call["id"] = call_id
-    return Turn("tool", result.content, {"tool_call_id": call_id, "name": call["function"]["name"]})
+    return replace(result, details={"tool_call_id": call_id, "name": call["function"]["name"]})
