@@ -11,13 +11,19 @@ from gemkiln.chat.request.messages import INSTRUCTIONS
 from gemkiln.errors import RequestError
 from gemkiln.schemas.values import Json, as_json
 
-# A grammar only forbids. Unless the model is also told, it learns each key as it is forced on it.
+# A grammar only masks tokens. The model needs the schema too, to plan a value that fits it.
 INSTRUCTION = "Answer with JSON alone, without a code fence, that fits this JSON Schema: "
-WRAPPER_FIELDS = {"type", "name", "description", "strict", "schema"}
+# The fields in which a response format or a tool's definition holds its schema.
+HOLDERS = (
+    *("schema", "json_schema", "response_format", "format"),
+    *("function", "parameters", "input_schema", "inputSchema"),
+)
+WRAPPER_NOTES = {"type", "name", "title", "description", "strict", "$schema", "$comment"}
+WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
 
 
 class StrictSchema(dict[str, Any]):
-    """One that must be enforced whole, or refused."""
+    """A schema that must be enforced whole, or refused."""
 
 
 def read_schema(schema: object) -> Json:
@@ -36,19 +42,15 @@ def read_schema(schema: object) -> Json:
 
 
 def _unwrapped(given: Json) -> Json:
-    """OpenAI's wrappers have no keyword that constrains, so as schemas they would allow all."""
-    match given:
-        case {"type": "json_schema", "json_schema": dict(inner)}:
-            return _unwrapped(inner)
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"schema": dict(inner)} if (
-            given.keys() <= WRAPPER_FIELDS and given.get("type", "json_schema") == "json_schema"
-        ):
-            if purpose := given.get("description"):
-                inner |= {"description": f"{purpose} {inner.get('description', '')}".rstrip()}
-            return StrictSchema(inner) if given.get("strict") else _unwrapped(inner)
-    return given
+    """Wrappers have no keyword that constrains, so as schemas they would allow any value."""
+    held = [name for name in HOLDERS if isinstance(given.get(name), dict)]
+    notes = given.keys() - set(held)
+    if len(held) == 1 and notes <= WRAPPER_NOTES and given.get("type") in WRAPPER_TYPES:
+        inner = _unwrapped(given[held[0]])
+        if purpose := given.get("description"):
+            inner["description"] = f"{purpose} {inner.get('description', '')}".rstrip()
+        return StrictSchema(inner) if given.get("strict") else inner
+    return {"type": "object"} if given.get("type") == "json_object" else given
 
 
 def with_instruction(turns: Sequence[Turn], schema: Json) -> list[Turn]:

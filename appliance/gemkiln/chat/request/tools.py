@@ -15,6 +15,8 @@ CHOICES = ("auto", "none", "required")
 # Of all tools together. As tokens, that is about the longest context.
 MOST_CHARACTERS = 1_000_000
 INVALID_ARGUMENTS = "invalid_arguments"
+# As OpenAI, Anthropic and MCP name a tool's schema.
+SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema")
 
 
 def read_tools(tools: Sequence[object]) -> list[Json]:
@@ -65,7 +67,7 @@ def read_calls(calls: object, where: str) -> list[Json]:
 
 
 def _read_tool(tool: object, where: str) -> Json:
-    match describe_function(tool, where) if callable(tool) else tool:
+    match describe_function(tool, where) if callable(tool) else _with_parameters(tool):
         case {"type": "function", "function": {"name": str(name)} as function} if (
             TOOL_NAME.fullmatch(name)
             and isinstance(function.get("description") or "", str)
@@ -75,8 +77,20 @@ def _read_tool(tool: object, where: str) -> Json:
             return {"type": "function", "function": as_json(given, where)}
     raise RequestError(
         f"{where} cannot be read. Use {{'type': 'function', 'function': {{'name': ..., "
-        "'description': ..., 'parameters': a JSON Schema}}, named in letters, digits, _ and -."
+        "'description': ..., 'parameters': a JSON Schema}}, named in letters, digits, _ and -.",
+        param="tools",
     )
+
+
+def _with_parameters(tool: object) -> object:
+    """A schema under another protocol's name, or beside the function, must not be lost."""
+    match tool:
+        case {"function": dict(function), **beside} if not function.get("parameters"):
+            places = (fields.get(name) for fields in (function, beside) for name in SCHEMA_FIELDS)
+            if schema := next(filter(None, places), None):
+                rest = {name: function[name] for name in function if name not in SCHEMA_FIELDS}
+                return beside | {"function": rest | {"parameters": schema}}
+    return tool
 
 
 def _read_call(call: object, where: str) -> Json:
