@@ -161,6 +161,15 @@ def test_a_second_run_asks_only_what_failed_or_is_new(bundles, tmp_path):
     assert [row["line"] for row in rows_of(output.read_text())[2:]] == [1, 3]
 
 
+def test_replies_from_before_a_schema_do_not_pass_for_its_answers(bundles, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"enum": ["a", "b"]}')
+    free, held = (["batch", bundles(), "-o", tmp_path / name, *SHORT] for name in ("a", "b"))
+    in_process(*free, stdin="Hi")
+    assert "another --schema" in in_process(*free, "--schema", schema, stdin="Hi", expect=1).stderr
+    in_process(*held, "--schema", schema, stdin="Hi")
+    assert "1 of 1" in in_process(*held, "--schema", schema, stdin="Hi").stderr
+
+
 @pytest.mark.parametrize(
     "content, message",
     [

@@ -12,7 +12,7 @@ import typer
 
 from gemkiln.api.batches import replies_in_order
 from gemkiln.chat.request.options import read_options
-from gemkiln.cli.batch.entries import Entry, read_entries
+from gemkiln.cli.batch.entries import Entry, read_entries, with_schema
 from gemkiln.cli.batch.orders import Json, Model, order_for
 from gemkiln.cli.batch.output import resumed
 from gemkiln.cli.choice import (
@@ -69,6 +69,8 @@ def batch(
     read_options(options)  # mistakes show before the model loads
     text = text_file(source, encoding) if source else with_piped(None, wait=True, encoding=encoding)
     entries = read_entries(text or "", source.suffix.lower() if source else None, jsonl=jsonl)
+    if schema:
+        entries = [with_schema(entry, options["schema"]) for entry in entries]
     settings = {"cache_bits": cache_bits, "memory_gb": memory_gb, "threads": threads}
     failed = 0
     with resumed(user_path(output), entries) if output else nullcontext() as file:
@@ -98,7 +100,7 @@ def batch(
 
 
 def _rows(entries: Sequence[Entry], model: Model, defaults: Json) -> Iterator[tuple[Entry, Json]]:
-    """A model that has gone ends the batch, since it would only fail all the rest."""
+    """A closed model or a stopped server ends the batch, since every later entry would fail."""
     started, answered = tee(order_for(entry, model, defaults) for entry in entries)
     starts = (partial(order.start, n) for order in started for n in range(order.choices))
     with closing(replies_in_order(starts, model.slots)) as replies:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gemkiln.errors import RequestError
@@ -39,6 +39,11 @@ def read_entries(text: str, suffix: str | None, *, jsonl: bool) -> list[Entry]:
     return [_entry(n, _parsed(line) if is_json else line, line) for n, line in lines.items()]
 
 
+def with_schema(entry: Entry, schema: Any) -> Entry:
+    """A reply that was held to another schema, or to none, does not answer this entry."""
+    return replace(entry, digest=_entry(entry.number, [entry.digest, schema]).digest)
+
+
 def is_openai_line(value: Any) -> bool:
     return isinstance(value, dict) and "body" in value and "url" in value
 
@@ -62,6 +67,6 @@ def _parsed(text: str) -> Any:
 
 
 def _entry(number: int, value: Any, source: str = "") -> Entry:
-    with suppress(TypeError):  # an error is known by its source
+    with suppress(TypeError):  # a line of broken JSON is digested as it was written
         source = json.dumps(value, sort_keys=True)
     return Entry(number, value, hashlib.sha256(ascii(source).encode()).hexdigest()[:16])

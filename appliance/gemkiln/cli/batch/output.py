@@ -29,7 +29,8 @@ class OutputFile:
             if not line.strip() or (digest := self._answered(line, number)) is None:
                 continue
             if not waiting[digest]:
-                raise self._foreign(number, "answers a request that the input does not have")
+                fault = "answers a request that the input does not have, or had another --schema"
+                raise self._foreign(number, fault)
             waiting[digest] -= 1
             kept.append(line + b"\n")
         if torn or len(kept) < len(lines):
