@@ -14,8 +14,8 @@ LONGEST_HEADER = 1024
 def data_url(url: str, where: str) -> bytes:
     if not (header := _header(url)):
         raise RequestError(
-            f"{where} names a picture by address, and gemkiln fetches nothing. "
-            "Send it as a data URL: data:image/png;base64,..."
+            f"{where} has no base64 data URL, and gemkiln fetches nothing, by address or by path. "
+            "Send the content as data:image/png;base64,..."
         )
     return _decoded(url, len(header), where)
 

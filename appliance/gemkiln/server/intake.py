@@ -3,14 +3,12 @@
 from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
 from starlette.requests import Request
 
 from gemkiln.api.preparation.stage import Stage
 from gemkiln.media.work import Work
 from gemkiln.server import limits
 from gemkiln.server.body_memory import BodyMemory
-from gemkiln.server.errors import invalid_body
 from gemkiln.server.gate import body_memory_of
 from gemkiln.server.protocols.protocol import QueryOrder, ReplyOrder, Route
 from gemkiln.server.relay import while_connected
@@ -44,10 +42,7 @@ def _translate(content: bytearray, route: Route, memory: BodyMemory | None, work
     if memory:
         memory.add(VALUE_BYTES * values + min(objects, OBJECT_BYTES * values))
     work.pause()
-    try:
-        body = route.body.model_validate(fields)
-    except ValidationError as error:
-        raise invalid_body(fields, error) from None
+    body = route.body.read(fields)
     work.pause()
     order = route.order(body)
     if memory:

@@ -230,3 +230,10 @@ def test_a_fault_of_the_model_fails_the_stream(bundles):
             events = events_of(plain.post(ROUTE, json={"input": "Hi", "stream": True}))
     TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
     assert [event["type"] for event in events[-2:]] == ["error", "response.failed"]
+
+
+def test_the_memory_counts_small_values_by_what_python_needs_for_them(monkeypatch):
+    monkeypatch.setattr(memory, "MOST_CHARACTERS", 100_000)
+    kept = memory.Memory()
+    assert kept.keep("text", memory.Items.of([{"note": "a" * 40_000}]))
+    assert not kept.keep("lists", memory.Items.of([{"note": [[]] * 10_000}]))

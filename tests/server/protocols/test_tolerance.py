@@ -33,6 +33,8 @@ def essence(response):
         {"stream": False, "stream_options": {"include_usage": True}, "chat_template_kwargs": {}},
         {"structured_outputs": {"json": None, "json_object": False}, "guided_regex": None},
         {"reasoning_effort": "", "response_format": {}},
+        {"tool_choice": "", "logit_bias": [], "mode": "", "top_k": -1.0, "n": 1.0},
+        {"response_schema": {}, "extra_body": {"seed": 1, "guided_decoding": None}},
         {"thinking": {"type": "disabled"}, "store": False, "response_format": {"type": "text"}},
     ],
 )
@@ -106,6 +108,15 @@ def test_an_option_of_one_mode_is_honoured_there_and_named_in_the_other(http):
         ({"structured_outputs": {"choice": ["a"]}}, "structured_outputs.choice"),
         ({"structured_outputs": "json"}, "structured_outputs"),
         ({"guided_json": "{"}, "guided_json"),
+        ({"structured_outputs": {"json_schema": SCHEMA}}, "structured_outputs.json_schema"),
+        ({"guided_decoding": {"json": SCHEMA}}, "guided_decoding"),
+        ({"nvext": {"guided_json": SCHEMA}}, "nvext"),
+        ({"generation_config": {"responseSchema": SCHEMA}}, "generation_config"),
+        ({"text": {"formt": {"type": "json_object"}}}, "text.formt"),
+        ({"grammar_string": 'root ::= "a"'}, "grammar_string"),
+        ({"extra_body": {"seed": 2}}, "seed"),
+        ({"extra_body": {"stop": ["x" * 1000]}}, "stop[0]"),
+        ({"messages": [{"role": "user", "content": "?", "images": ["AA"]}]}, "messages[0]"),
         ({"respons_format": {"type": "json_object"}}, "respons_format"),
         ({"response_format": {"type": "regex", "regex": "a"}}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "response_format"),
@@ -177,6 +188,16 @@ def test_an_untidy_history_passes_the_wire(http):
     assert all(text in prompt for text in ("system\nBe brief.", "response:look", "<|image|>"))
 
 
+def order_of(path, said):
+    [route] = (route for route in routes() if route.path == path)
+    history = {"input" if path == "/v1/responses" else "messages": [said]}
+    return route.order(route.body.read(history))
+
+
+def turns_of(path, said):
+    return read_turns(order_of(path, said).prompts[0], None)
+
+
 THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": ""}
 SUMMARY = {"type": "summary_text", "text": "Hm."}
 
@@ -185,6 +206,7 @@ SUMMARY = {"type": "summary_text", "text": "Hm."}
     "path, said",
     [
         (CHAT, {"role": "assistant", "reasoning": "Hm."}),
+        (CHAT, {"role": "assistant", "thinking": "Hm."}),
         (CHAT, {"role": "assistant", "content": [THOUGHT]}),
         ("/v1/messages", {"role": "assistant", "content": [THOUGHT]}),
         ("/v1/responses", {"type": "reasoning", "summary": [SUMMARY]}),
@@ -192,11 +214,56 @@ SUMMARY = {"type": "summary_text", "text": "Hm."}
     ],
 )
 def test_a_thought_reaches_the_template_in_any_spelling(path, said):
-    [route] = (route for route in routes() if route.path == path)
-    history = {"input" if path == "/v1/responses" else "messages": [said]}
-    [prompt] = route.order(route.body.model_validate(history)).prompts
-    [turn] = read_turns(prompt, None)
+    [turn] = turns_of(path, said)
     assert turn.details["reasoning_content"] == "Hm."
+
+
+@pytest.mark.parametrize("value", [0, False, {"a": "é"}, None])
+def test_a_result_of_any_json_value_is_shown_as_the_python_api_shows_it(value):
+    result = {"role": "tool", "tool_call_id": 7, "content": value}
+    due = "".join(read_turns([result], None)[-1].parts)
+    for path, said in [
+        (CHAT, result),
+        ("/v1/responses", {"type": "function_call_output", "output": value}),
+        ("/v1/messages", {"role": "user", "content": [{"type": "tool_result", "content": value}]}),
+    ]:
+        assert "".join(turns_of(path, said)[-1].parts) == due
+
+
+def test_a_clients_own_notes_in_a_message_may_be_of_any_type():
+    notes = {"name": 7, "reasoning": {"seconds": 2}, "is_error": 0}
+    [turn] = turns_of(CHAT, {"role": "assistant", "content": "Hi", **notes})
+    assert (turn.content, turn.details) == ("Hi", {})
+
+
+def test_rows_from_a_tool_are_not_taken_for_parts():
+    rows = [{"type": "tram"}, 2]
+    for path, said in [
+        (CHAT, {"role": "tool", "content": rows}),
+        ("/v1/responses", {"type": "function_call_output", "output": rows}),
+    ]:
+        assert turns_of(path, said)[-1].content == json.dumps(rows)
+
+
+@pytest.mark.parametrize("empty", ["", " ", [], [{"type": "text", "text": ""}]])
+def test_an_empty_last_message_is_no_prefill(empty):
+    order = order_of("/v1/messages", {"role": "assistant", "content": empty})
+    assert "continue_final_message" not in order.options
+
+
+@pytest.mark.parametrize("url", ["a.png", "/tmp/a.png", "images/cat"])
+def test_a_picture_given_by_name_is_not_called_broken(http, url):
+    response = ask(http, [{"type": "image_url", "image_url": url}])
+    assert "fetches nothing" in response.json()["error"]["message"]
+
+
+def test_a_wrapper_may_hold_the_protocols_own_fields(http):
+    assert len(ask(http, extra_body={"n": 2}).json()["choices"]) == 2
+
+
+def test_a_hint_about_guidance_is_still_a_hint(http):
+    hints = {"guided_decoding_backend": "auto", "json_mode": False, "options": {"num_ctx": 9}}
+    assert ask(http, **hints).json()["stats"]["ignored"] == list(hints)
 
 
 @pytest.mark.parametrize(

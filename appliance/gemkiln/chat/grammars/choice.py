@@ -64,7 +64,7 @@ def reply_guide(
     except RequestError:
         if whole.keys() <= strict:
             raise
-    # Too much for the compiler. The calls' syntax still holds.
+    # The schemas did not compile, so tools that are not strict are held to the syntax alone.
     return guide_for({name: own if name in strict else {} for name, own in whole.items()})
 
 

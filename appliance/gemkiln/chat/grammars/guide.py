@@ -22,7 +22,7 @@ from gemkiln.families.chat_format import CallRules
 LIMITS = LLParserLimits(verbose_errors=False)
 COMPILER_STACK = 256 << 20
 REMEMBERED_TOOL_SETS = 4
-# Around the stack size, which is the whole process's.
+# Held while the stack size for new threads is changed, since that is a setting of the process.
 _STARTING = threading.Lock()
 
 
@@ -33,7 +33,7 @@ class Guide:
         # Whether any token may come next.
         self.is_free = False
         self._end_tokens = model.tokens.end
-        self._words = mask_words(model.text.vocabulary)  # llguidance may add one
+        self._words = mask_words(model.text.vocabulary)  # llguidance's masks may be a word longer
 
     def take(self, tokens: Sequence[int]) -> list[int]:
         """Moves past the longest valid beginning of `tokens`, and returns it."""
@@ -52,7 +52,7 @@ class Guide:
             matcher = matcher.deep_copy() if matcher is self._matcher else matcher
             matcher.consume_token(draft)
             masks.append(np.frombuffer(matcher.compute_bitmask(), np.int32))
-            if matcher.is_error():  # no fault of the reply's, unless it goes that way
+            if matcher.is_error():  # only the draft failed, so the reply goes on without it
                 masks.pop()
                 break
         return np.stack(masks)[:, : self._words]

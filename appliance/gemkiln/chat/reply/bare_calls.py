@@ -33,7 +33,7 @@ class BareCalls:
         return cls(chat_format, heads, at_start=not begun)
 
     def push(self, token: int) -> list[int]:
-        """The tokens that are now known for what they are."""
+        """The tokens that need no longer be held back, with the marker before a bare call."""
         watching, tokens = self._held is not None, [*self.release(), token]
         if token in self._starts:
             self._held = ()

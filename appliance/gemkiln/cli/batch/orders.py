@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict
 from typing import Any, cast
 
-from pydantic import ValidationError
-
 from gemkiln.api.appliance import Appliance
 from gemkiln.api.batches import Events
 from gemkiln.chat.request.options import read_options
@@ -43,7 +41,7 @@ class Order(ABC):
         if self._fault:
             raise self._fault
         options = dict(self._options)
-        read_options(options)  # or a name such as "self" would be Python's error and not ours
+        read_options(options)  # an option named "self" would be a TypeError in the call below
         if choice and options.get("seed") is not None:
             options["seed"] = int(options["seed"]) + choice
         if isinstance(self._model, RemoteAppliance):
@@ -89,18 +87,17 @@ class OpenAiOrder(Order):
 
     def _read(self, value: Any) -> None:
         # The server's modules take a second to import, and most batches never need them.
-        from gemkiln.server.errors import Refusal, invalid_body
+        from gemkiln.server.errors import Refusal
         from gemkiln.server.policy import Policy
         from gemkiln.server.protocols.chat_completions.request import ChatBody, ChatOrder
 
         if value["url"] != CHAT_ROUTE:
             raise RequestError(f"A batch cannot use {value['url']!r:.60}. Use {CHAT_ROUTE}.")
         try:
-            self._order = order = ChatOrder(ChatBody.model_validate(value["body"]))
+            self._order = order = ChatOrder(ChatBody.read(value["body"]))
             policy = Policy(self._options)
             self._options = policy.settle(order, cast(Appliance, self._model)) | order.options
-        except (ValidationError, Refusal) as error:
-            refusal = error if isinstance(error, Refusal) else invalid_body(value["body"], error)
+        except Refusal as refusal:
             raise RequestError(refusal.detail, code=refusal.code, param=refusal.param) from None
         [self._prompt], self.choices, order.options = order.prompts, order.choices, self._options
 

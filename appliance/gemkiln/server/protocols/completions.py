@@ -100,7 +100,9 @@ class Scores:
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
     def _add(self, entry: Logprob, offset: int) -> None:
-        """The token itself is always among the alternatives. Of two alike, the likelier stays."""
+        """The chosen token is always among the alternatives. They are keyed by text, so of two
+        tokens with the same text only the likelier is listed.
+        """
         top: dict[str, float] = {}
         for other in (*entry.top_logprobs, entry):
             top.setdefault(other.token, other.logprob)

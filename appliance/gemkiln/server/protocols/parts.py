@@ -1,7 +1,7 @@
 """What the chat protocols share: the options of their bodies, and tools and calls in our form."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -42,6 +42,17 @@ def image_part(url: str, detail: Any = None) -> Json:
 
 def file_part(data: str, name: Any = None) -> Json:
     return {"type": "file", "file": {"file_data": data, "filename": name}}
+
+
+def result_content(given: Any, part_types: Collection[str]) -> Any:
+    """A tool's result. One that is neither text nor a list of parts is shown as JSON."""
+    if given is None or isinstance(given, str):
+        return given or ""
+    if isinstance(given, list) and any(
+        isinstance(part, dict) and str(part.get("type")) in part_types for part in given
+    ):
+        return given
+    return json.dumps(given, ensure_ascii=False)
 
 
 def function_tool(name: str, description: Any, parameters: Any, strict: Any = None) -> Json:

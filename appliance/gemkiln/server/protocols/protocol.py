@@ -6,15 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from gemkiln.api.appliance import Appliance
 from gemkiln.events import Event, Reply, Stats
 from gemkiln.options import CHAT_OPTIONS, Options
-from gemkiln.server.errors import ErrorShape, OpenAiError, Refusal
-from gemkiln.server.protocols.tolerance import sort_fields
+from gemkiln.server.errors import ErrorShape, OpenAiError, Refusal, invalid_body
+from gemkiln.server.protocols.tolerance import sort_fields, tidied
 
 Json = dict[str, Any]
 
@@ -25,6 +25,14 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
     model: str | None = None
+
+    @classmethod
+    def read(cls, given: Any) -> Self:
+        fields = tidied(given) if isinstance(given, dict) else given
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise invalid_body(fields, error) from None
 
 
 def with_options(names: Iterable[str]) -> Any:

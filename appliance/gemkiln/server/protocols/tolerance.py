@@ -2,12 +2,13 @@
 that can be ignored, and guarantees, which are refused if they cannot be kept.
 """
 
-import difflib
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from gemkiln.options import OPTIONS
 from gemkiln.server.errors import Refusal
+from gemkiln.server.protocols.guarantees import refuse_a_guarantee
 
 # Objects whose members are sorted one by one, as `group.member`.
 GROUPS = (
@@ -41,29 +42,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "speed": ("standard",),
     "thinking.display": ("summarized",),
 }
-
-USE_A_SCHEMA = "Give a JSON Schema, whose `enum` and `pattern` are enforced."
-SEND_THE_HISTORY = "Send the whole conversation."
-# Fields without which a reply would be wrong and not just different, each with the remedy.
-GUARANTEES = {
-    **dict.fromkeys(("guided_regex", "guided_choice", "guided_grammar"), USE_A_SCHEMA),
-    **dict.fromkeys(("grammar", "regex", "ebnf", "structural_tag", "format"), USE_A_SCHEMA),
-    **{
-        f"structured_outputs.{kind}": USE_A_SCHEMA
-        for kind in ("regex", "choice", "grammar", "structural_tag")
-    },
-    **dict.fromkeys(("functions", "function_call"), "Use tools and tool_choice."),
-    **dict.fromkeys(("allowed_token_ids", "bad_words"), "Use logit_bias, or a JSON Schema."),
-    **dict.fromkeys(("conversation", "thread", "prompt", "input", "messages"), SEND_THE_HISTORY),
-    **dict.fromkeys(("system", "instructions"), "Send it as a system message."),
-    **dict.fromkeys(("images", "documents", "prompt_embeds"), "Put them in a message."),
-    **dict.fromkeys(("audio", "modalities"), "The model writes only text."),
-    **dict.fromkeys(("schema", "tools", "tool_choice"), "This route does not take it."),
-    "moderation": "gemkiln moderates nothing.",
-    "suffix": "Use /v1/fill for a gap in a text.",
-}
-# A misspelling of one of these is refused too.
-OFTEN_MEANT = ("schema", "response_format", "tools", "tool_choice", "structured_outputs")
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 NAMED_SCHEMA = {"name", "description", "schema", "strict"}
@@ -135,6 +113,27 @@ SYNONYMS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
+def tidied(body: Mapping[str, Any]) -> dict[str, Any]:
+    """The body as it is validated, so that a wrapper's fields meet the same types and limits."""
+    fields: dict[str, Any] = {}
+    for name, given in body.items():
+        is_wrapper = name in WRAPPERS and isinstance(given, dict)
+        for inner, value in (tidied(given) if is_wrapper else {name: _tidy(name, given)}).items():
+            if fields.get(inner) is None:
+                fields[inner] = value
+            elif value not in (None, fields[inner]):
+                message = f"{inner:.64} is given twice, with different values. Give one."
+                raise Refusal(400, message, param=inner[:64])
+    return fields
+
+
+def _tidy(name: str, value: Any) -> Any:
+    """Some languages write 40 as 40.0, and an option that is not set as "" or []."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return None if name in OPTIONS and name != "schema" and value in EMPTY else value
+
+
 def sort_fields(
     fields: Mapping[str, Any], allowed: Collection[str]
 ) -> Iterator[tuple[str, str | None, Any]]:
@@ -153,15 +152,13 @@ def sort_fields(
         if option in allowed:
             yield name, option, value
         elif value not in EMPTY:
-            _refuse_a_guarantee(name, option)
+            refuse_a_guarantee(name, option, value)
             yield name, None, value
 
 
 def _flattened(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in fields.items():
-        if name in WRAPPERS and isinstance(value, dict):
-            yield from _flattened(value)
-        elif name in GROUPS and isinstance(value, dict):
+        if name in GROUPS and isinstance(value, dict):
             yield from ((f"{name}.{member}", inner) for member, inner in value.items())
         else:
             yield name, value
@@ -183,14 +180,3 @@ def _in_our_terms(option: str, value: Any) -> Any:
         case "schema", str():  # vLLM takes a schema as JSON text too
             return json.loads(value) if value else None
     return value
-
-
-def _refuse_a_guarantee(name: str, option: str) -> None:
-    if meant := difflib.get_close_matches(name[:60], OFTEN_MEANT, 1, 0.85):
-        remedy = GUARANTEES.get(option, f"If you meant {meant[0]}, mend its name or its type.")
-    elif option in GUARANTEES:
-        remedy = GUARANTEES[option]
-    else:
-        return
-    message = f"gemkiln cannot honour {name}, and ignores no guarantee. {remedy}"
-    raise Refusal(400, message, "unsupported_parameter", name)

@@ -2,14 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from gemkiln.api.appliance import Appliance
 from gemkiln.server import limits
 from gemkiln.server.errors import Refusal
 from gemkiln.server.protocols.chat_completions.reply import ChatWriter
 from gemkiln.server.protocols.choices import Choices, StreamOptions
-from gemkiln.server.protocols.parts import ReplyBody, only_allowed
+from gemkiln.server.protocols.parts import USERS_CONTENT, ReplyBody, only_allowed, result_content
 from gemkiln.server.protocols.protocol import Json, ReplyOrder, Route
 
 
@@ -69,13 +70,27 @@ class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[Part], Field(fail_fast=True)] | Json | None = None
     tool_calls: Annotated[list[Json], Field(fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-    name: str | None = None
-    is_error: bool | None = None
+    tool_call_id: str | int | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None
+    # Clients have notes of their own under these names too, so no type is refused.
+    name: Any = None
+    is_error: Any = None
+    reasoning: Any = None
+    thinking: Any = None
     function_call: None = None
     audio: None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lose_no_content(cls, given: Any) -> Any:
+        match given:
+            case {"role": "tool", "content": content} if content != []:
+                return given | {"content": result_content(content, USERS_CONTENT)}
+            case {"role": "assistant", "refusal": str(refusal)} if not given.get("content"):
+                return given | {"content": refusal}
+            case {"role": "user", "images": [_, *_]}:  # Ollama's form
+                raise PydanticCustomError("images", "Give its images as image_url parts of content")
+        return given
 
 
 Messages = Annotated[

@@ -8,6 +8,7 @@ from gemkiln.server.protocols.parts import (
     file_part,
     function_call,
     image_part,
+    result_content,
     text_part,
 )
 from gemkiln.server.protocols.protocol import Json, unreadable
@@ -37,9 +38,9 @@ class Conversation:
     def ends_in_a_prefill(self) -> bool:
         """A last message of the assistant's is the beginning of its reply."""
         last = self.messages[-1] if self.messages else {}
-        return last.get("role") == "assistant" and bool(
-            last["content"] and not last.get("tool_calls")
-        )
+        if last.get("role") != "assistant" or last.get("tool_calls"):
+            return False
+        return any(part.get("text", "").strip() for part in _listed(last["content"]))
 
     def _add_system(self, content: str | list[Json], where: str) -> None:
         parts = self._parts(content, where)
@@ -71,10 +72,13 @@ class Conversation:
             self.messages.append(message)
 
     def _result(self, block: Json, where: str) -> Json:
+        content = block.get("content")
+        if not isinstance(content, list):  # a list is of blocks, which may be of any type
+            content = result_content(content, ())
         return {
             "role": "tool",
             "tool_call_id": block.get("tool_use_id"),
-            "content": _set_apart(self._parts(block.get("content") or [], where)),
+            "content": _set_apart(self._parts(content, where)),
             "is_error": block.get("is_error") is True,
         }
 
@@ -97,9 +101,7 @@ class Conversation:
                 return [*_labels(block, "title", "source"), *self._parts(content, where)]
             case {"type": "tool_reference", "tool_name": str(name)}:
                 return [text_part(name)]
-            case {"type": str(kind)} if (
-                kind not in NEVER_IGNORED
-            ):  # a hosted tool's work, or the like
+            case {"type": str(kind)} if kind not in NEVER_IGNORED:  # such as a hosted tool's work
                 self.ignored.append(f"messages.{kind}")
                 return []
         raise unreadable(
@@ -117,6 +119,10 @@ class Conversation:
             case {"type": "text", "data": content} | {"type": "content", "content": content}:
                 return [*_labels(block, "title", "context"), *self._parts(content, where)]
         raise unreadable(where, "a source in base64 or as text: gemkiln fetches nothing")
+
+
+def _listed(content: str | list[Json]) -> list[Json]:
+    return [text_part(content)] if isinstance(content, str) else content
 
 
 def _labels(block: Json, *names: str) -> list[Json]:

@@ -2,11 +2,19 @@
 
 from typing import Any
 
-from gemkiln.server.protocols.parts import file_part, function_call, image_part, text_part
+from gemkiln.server.protocols.parts import (
+    USERS_CONTENT,
+    file_part,
+    function_call,
+    image_part,
+    result_content,
+    text_part,
+)
 from gemkiln.server.protocols.protocol import Json, unreadable
 from gemkiln.server.protocols.responses.tools import custom_arguments, full_name
 
 ROLES = ("system", "developer", "user", "assistant")
+RESULT_PARTS = (*USERS_CONTENT, "output_text")
 KNOWN = (
     *("message", "reasoning", "function_call", "function_call_output"),
     *("custom_tool_call", "custom_tool_call_output"),
@@ -21,21 +29,21 @@ def kind_of(item: Json) -> Any:
 def message_of(item: Json, where: str) -> Json:
     """A thought, a text and each call are an item apiece. The Python API joins them to a turn."""
     match kind_of(item), item:
+        case "message", {"role": "assistant"} if not item.get("content"):
+            return {"role": "assistant", "content": ""}
         case "message", {"role": role, "content": content} if role in ROLES:
             return {"role": role, "content": _content(content, f"{where}.content")}
         case "reasoning", _:
             thought = _content(item.get("content") or item.get("summary") or [], where)
             return {"role": "assistant", "reasoning_content": _joined(thought)}
-        case "function_call", {"name": str(), "arguments": arguments}:
-            return _call(item, arguments)
+        case "function_call", {"name": str()}:
+            return _call(item, item.get("arguments"))
         case "custom_tool_call", {"name": str(), "input": str(text)}:
             return _call(item, custom_arguments(text))
-        case "function_call_output" | "custom_tool_call_output", {"output": output}:
-            content = _content(output or "", f"{where}.output")
+        case "function_call_output" | "custom_tool_call_output", _:
+            content = _content(result_content(item.get("output"), RESULT_PARTS), f"{where}.output")
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
-    raise unreadable(
-        where, "a message its role and content, a call its name and arguments, a result its output"
-    )
+    raise unreadable(where, "a message its role and content, and a call its name and input")
 
 
 def _call(item: Json, arguments: Any) -> Json:

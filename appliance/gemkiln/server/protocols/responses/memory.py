@@ -1,7 +1,10 @@
 """Recent responses, for `previous_response_id` and item references. Nothing goes to disk."""
 
+import json
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 from cachetools import TTLCache
 
@@ -9,16 +12,26 @@ from gemkiln.server.protocols.protocol import Json
 
 MOST_CHARACTERS = 64_000_000
 KEPT_SECONDS = 3600
-# What Python's objects take beside an item's text.
-ITEM_OVERHEAD = 500
+# What Python's objects take for each JSON value, beside its text.
+VALUE_OVERHEAD = 100
 
 
 @dataclass(frozen=True)
 class Items:
-    """Part of a conversation, with its size as JSON."""
+    """Part of a conversation, with its size as JSON and the number of values in it."""
 
     items: list[Json]
     characters: int
+    values: int
+
+    @classmethod
+    def of(cls, items: list[Json]) -> Self:
+        return cls(items, len(json.dumps(items, ensure_ascii=False)), _count_values(items))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Items"]) -> Self:
+        items = [item for part in parts for item in part.items]
+        return cls(items, sum(p.characters for p in parts), sum(p.values for p in parts))
 
 
 class Memory:
@@ -41,4 +54,10 @@ class Memory:
 
 
 def _size(kept: Items) -> int:
-    return kept.characters + ITEM_OVERHEAD * len(kept.items)
+    return kept.characters + VALUE_OVERHEAD * kept.values
+
+
+def _count_values(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + (sum(map(_count_values, value)) if isinstance(value, list) else 0)

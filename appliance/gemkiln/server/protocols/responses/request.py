@@ -1,6 +1,5 @@
 """The body of a response."""
 
-import json
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -67,10 +66,8 @@ class ResponseOrder(ReplyOrder[ResponseBody]):
         if self.body.store is False:
             return False
         for item in output:
-            self._memory.keep(item["id"], _measured([item]))
-        earlier, said = self._conversation, _measured(output)
-        whole = Items([*earlier.items, *output], earlier.characters + said.characters)
-        return self._memory.keep(response_id, whole)
+            self._memory.keep(item["id"], Items.of([item]))
+        return self._memory.keep(response_id, Items.joined([self._conversation, Items.of(output)]))
 
     def _read_conversation(self) -> Items:
         """The previous response's items and the new ones, with references resolved."""
@@ -86,11 +83,10 @@ class ResponseOrder(ReplyOrder[ResponseBody]):
                 if (recalled := recalled + parts[-1].characters) > limits.MOST_CHARACTERS:
                     raise limits.too_large("The request", limits.MOST_CHARACTERS, "characters")
             else:
-                parts.append(_measured([item]))
-        items = [item for part in parts for item in part.items]
-        if len(items) > limits.MOST_MESSAGES:
+                parts.append(Items.of([item]))
+        if sum(len(part.items) for part in parts) > limits.MOST_MESSAGES:
             raise limits.too_large("The conversation", limits.MOST_MESSAGES, "items")
-        return Items(items, sum(part.characters for part in parts))
+        return Items.joined(parts)
 
     def _read_items(self) -> tuple[list[Json], list[Any]]:
         """The messages, and any tools that items declare."""
@@ -118,10 +114,6 @@ class ResponseOrder(ReplyOrder[ResponseBody]):
             "before its start. Send the whole conversation as input."
         )
         raise Refusal(400, message, "previous_response_not_found", param)
-
-
-def _measured(items: list[Json]) -> Items:
-    return Items(items, len(json.dumps(items, ensure_ascii=False)))
 
 
 def route() -> Route:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from gemkiln.chat.request.tools import SCHEMA_FIELDS
 from gemkiln.server import limits
 from gemkiln.server.protocols.parts import (
     arguments_text,
@@ -68,11 +69,11 @@ class Tools:
                     raise limits.too_large("The request", limits.MOST_TOOLS, "tools")
                 shown = full_name(name, namespace)
                 self._origins[shown] = Origin(name, namespace, kind == "custom")
-                given = map(tool.get, ("description", "parameters", "strict"))
+                schema = next(filter(None, map(tool.get, SCHEMA_FIELDS)), None)
                 self.functions.append(
                     _custom(shown, tool, where)
                     if kind == "custom"
-                    else function_tool(shown, *given)
+                    else function_tool(shown, tool.get("description"), schema, tool.get("strict"))
                 )
             case {"type": "namespace", "name": str(name), "tools": list(members)} if not namespace:
                 for number, member in enumerate(members):
