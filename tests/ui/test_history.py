@@ -14,7 +14,9 @@ from pathlib import Path
 import pytest
 
 from gemkiln_ui.history.database import FILE_NAME, SCHEMA_VERSION, Database
+from gemkiln_ui.history.records import Message
 from gemkiln_ui.history.store import ConversationStore
+from gemkiln_ui.history.writers import Writers
 from gemkiln_ui.rendering.markdown import markdown
 from tests.support.scripted import saying
 from tests.support.serving import plain_client, running
@@ -68,6 +70,16 @@ def test_a_text_keeps_the_encoding_that_was_named_for_it(client):
     address = re.search(r'data-address="page/(.*?)"', view["messages"][0]["html"])[1]
     assert client.get(html.unescape(address)).text == wrong
     assert wrong in client.get(f"conversations/{view['conversation']}/export/md").text
+
+
+def test_the_end_of_another_server_frees_its_reply_and_is_news_to_tabs(tmp_path):
+    with closing(Database(tmp_path)) as database, closing(ConversationStore(database)) as store:
+        with closing(Writers(database)) as other:
+            reply = Message(role="assistant", state="running", writer=other.own)
+            store.add([Message(role="user", text="Hi"), reply], {})
+            assert store.written_elsewhere(reply.conversation) == reply.id
+            before = store.revision()
+        assert store.written_elsewhere(reply.conversation) is None and store.revision() != before
 
 
 def test_a_search_is_text_and_not_a_pattern(client):

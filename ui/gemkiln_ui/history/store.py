@@ -31,10 +31,10 @@ class ConversationStore:
         self.writers.close()
 
     def revision(self) -> str:
-        """Differs after a restart, and after a change by any server that a tab should show."""
+        """Differs once any server has changed what a tab shows, or has started or died."""
         with self.database.reading() as sql:
             by_others = sql.execute("PRAGMA data_version").fetchone()[0]
-        return f"{self.writers.own}.{self._changes}.{by_others}"
+        return f"{self.writers.own} {self._changes} {by_others} {self.writers.other_servers()}"
 
     def note_change(self) -> None:
         self._changes += 1

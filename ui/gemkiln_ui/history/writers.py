@@ -33,6 +33,10 @@ class Writers:
         except Timeout:
             return True
 
+    def other_servers(self) -> list[str]:
+        names = sorted(path.stem for path in self._folder.glob("*.lock"))
+        return [*filter(self.is_other_server, names)]
+
     def close(self) -> None:
         if self._lock.is_locked:
             self._lock.release()

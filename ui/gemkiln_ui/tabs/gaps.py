@@ -21,7 +21,7 @@ from gemkiln_ui.tabs import PRIVATE, fragment, reporting_failure
 GAP = re.compile(r"\[_+\]")
 STRIPS = 8
 ENCODING_CHOICES = [("Guess it", ""), *((label, name) for name, label in ENCODINGS.items())]
-FILL_INFO = "Mark each gap with underscores in square brackets, one for each token."
+FILL_INFO = "A gap is square brackets, with an underscore for each token."
 NO_CANVAS = (
     "This model writes left to right only. To fill or read, load a DiffusionGemma in Models."
 )
@@ -46,12 +46,12 @@ def build_gaps_tab(holder: ModelHolder, adapt: Callable[..., Any]) -> None:
     def attached(
         files: list[str] | None, budget: int, cut: bool, encoding: str
     ) -> list[Attachment]:
-        budgets: dict[str, Any] = {
+        how: dict[str, Any] = {
             "image_tokens": budget,
             "strip_tokens": STRIPS * budget if cut else None,
         }
-        attach = partial(holder.appliance.attach, encoding=encoding or None, **budgets)
-        return [attach(file, Path(file).name) for file in files or ()]
+        how["encoding"] = encoding or None
+        return [holder.appliance.attach(file, Path(file).name, **how) for file in files or ()]
 
     def preview(*how: Any) -> str:
         return render("attached", attachments=attached(*how), inline=inline_thumbnail)
