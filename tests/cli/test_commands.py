@@ -110,7 +110,7 @@ def test_bench_only_projects_the_replies_of_generated_weights(bundles, tmp_path)
 
 def test_an_unknown_shortcut_is_refused_with_the_known_ones(bundles, monkeypatch):
     monkeypatch.setenv("GEMKILN_SHORTCUTS", "int8_head,quick")
-    with pytest.raises(GemkilnError, match="all, none, or a list from int8_head,bf16_head"):
+    with pytest.raises(GemkilnError, match=r"all, none, or a list from .*int8_head,bf16_head"):
         Appliance(bundles())
 
 
@@ -137,7 +137,7 @@ def test_chat_goes_left_to_right_with_drafts():
         ("chat {bundle} -p Hi --device cuda", "No GPU can be used"),
         ("export {bundle} -o out", "is a bundle"),
         ("export {bundle} -o out --target cuda", "is a bundle"),
-        ("export {bundle} -o out --drafter x", "gets its drafter where it is"),
+        ("export {bundle} -o out --drafter x", "is changed where it is"),
         ("bench {bundle} --synthetic", "not both"),
         ("export {bundle} -o .", "current folder"),
         ("--host 0.0.0.0", "Add --api-key"),
