@@ -1,24 +1,22 @@
-"""Gives a finished bundle a drafter, or another one, and leaves its target as it is."""
+"""Gives a finished bundle a drafter, another one or none, and leaves its target as it is."""
 
 from pathlib import Path
 
 from gemkiln.bundle.manifest import (
-    DRAFTER_FILES,
+    ANY_DRAFTER_FILES,
     FORMAT_VERSION,
-    DrafterEntry,
     Manifest,
 )
 from gemkiln.store.integrity import mark_checked
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.disk import amending, flush, require_space
-from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, read_drafter
-from gemkiln_export.drafters.assistant.config import check_assistant
+from gemkiln_export.drafters.checkpoint import DrafterCheckpoint, check_drafter, read_drafter
 from gemkiln_export.hub.locate import locate
 from gemkiln_export.plan import OnProgress, checksums, plan_drafter, replace_manifest, write_files
 
 
 def find_drafter(source: str) -> DrafterCheckpoint:
-    return read_drafter(*locate(source, check_kind=check_assistant))
+    return read_drafter(*locate(source, check_kind=check_drafter))
 
 
 def add_drafter(
@@ -37,18 +35,34 @@ def add_drafter(
         manifest = with_drafter(bare, drafter, work)
         flush(*work.iterdir())
         replace_manifest(bare, work, folder)
-        for name in DRAFTER_FILES:
+        _delete_files(folder)
+        for name in manifest.files.keys() - bare.files.keys():
             (work / name).replace(folder / name)
         replace_manifest(manifest, work, folder)
     mark_checked(folder, manifest)
     return manifest
 
 
+def remove_drafter(folder: Path) -> Manifest:
+    folder = folder.resolve()
+    with amending(folder) as work:
+        manifest = open_bundle(folder, with_drafter=False).manifest
+        replace_manifest(manifest, work, folder)
+        _delete_files(folder)
+    return manifest
+
+
 def with_drafter(manifest: Manifest, drafter: DrafterCheckpoint, written_in: Path) -> Manifest:
+    written = [name for name in ANY_DRAFTER_FILES if (written_in / name).exists()]
     return manifest.model_copy(
         update={
             "format_version": FORMAT_VERSION,
-            "drafter": DrafterEntry(architecture="gemma4_assistant", source=drafter.source),
-            "files": manifest.files | checksums(written_in, DRAFTER_FILES),
+            "drafter": drafter.entry,
+            "files": manifest.files | checksums(written_in, written),
         }
     )
+
+
+def _delete_files(folder: Path) -> None:
+    for name in ANY_DRAFTER_FILES:
+        (folder / name).unlink(missing_ok=True)

@@ -12,8 +12,8 @@ from gemkiln.paths import user_path
 from gemkiln.store.names import STARTER, find_model
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.add_adapter import add_adapter, find_adapter, remove_adapter
-from gemkiln_export.add_drafter import add_drafter, find_drafter
-from gemkiln_export.drafters.assistant.checkpoint import check_fit
+from gemkiln_export.add_drafter import add_drafter, find_drafter, remove_drafter
+from gemkiln_export.drafters.checkpoint import check_fit
 from gemkiln_export.plan import OnProgress
 
 
@@ -25,11 +25,14 @@ class Amendment:
     adapter: str | None
     no_adapter: bool
     output: Path | None
+    no_drafter: bool = False
 
     def find_bundle(self, source: str) -> Path | None:
         """The bundle to change, or None if `source` is a checkpoint to export to `output`."""
         if self.no_adapter and self.adapter is not None:
             raise ExportError("--adapter and --no-adapter contradict each other. Give one.")
+        if self.no_drafter and self.drafter is not None:
+            raise ExportError("--drafter and --no-drafter contradict each other. Give one.")
         if not self._flags:
             return None
         bundle = self._bundle_at(source)
@@ -66,6 +69,8 @@ class Amendment:
             remove_adapter(bundle)
         if drafter:
             add_drafter(self.output or bundle, drafter, on_progress)
+        elif self.no_drafter:
+            remove_drafter(self.output or bundle)
         return read_manifest(self.output or bundle)
 
     @property
@@ -74,7 +79,7 @@ class Amendment:
         words = [
             word for flag, value in given.items() if value is not None for word in (flag, value)
         ]
-        return words + ["--no-adapter"] * self.no_adapter
+        return words + ["--no-adapter"] * self.no_adapter + ["--no-drafter"] * self.no_drafter
 
     def _bundle_at(self, source: str) -> Path | None:
         if os.path.exists(user_path(source) / "config.json"):  # noqa: PTH110  (false if unreadable)

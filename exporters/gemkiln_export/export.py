@@ -13,7 +13,7 @@ from gemkiln_export.add_drafter import find_drafter, with_drafter
 from gemkiln_export.checkpoint.decoding import ROUNDS_TWICE, Decoded
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.disk import require_space, require_vacant, same_disk, staged
-from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, check_fit
+from gemkiln_export.drafters.checkpoint import DrafterCheckpoint, check_fit
 from gemkiln_export.families import family_in
 from gemkiln_export.hub.locate import locate
 from gemkiln_export.plan import (
@@ -40,8 +40,8 @@ def export(
 ) -> Manifest:
     def require_room(settings: Path, download: int) -> None:
         model = family_in(settings, source).describe(settings, {}, {})
-        if assistant:
-            check_fit(assistant.model, assistant.source.name, model.text)
+        if drafting:
+            check_fit(drafting.model, drafting.source.name, model.text)
         size = bundle_size(model, precision, target)
         size += adapter_size(lora, model, precision, target) if lora else 0
         if same_disk(settings, destination):
@@ -49,13 +49,13 @@ def export(
         require_space(destination, size, "The bundle")
 
     require_vacant(destination)  # before a download, and again under the lock
-    assistant = None if drafter is None else find_drafter(drafter)
+    drafting = None if drafter is None else find_drafter(drafter)
     lora = None if adapter is None else find_adapter(adapter)
     checkpoint = read_checkpoint(*locate(source, require_room), template=template)
     tensors = checkpoint.tensors
     if precision.startswith("q4") and isinstance(tensors, Decoded) and tensors.is_nvfp4:
         logging.getLogger("gemkiln").warning("Warning: %s. Prefer --precision q8.", ROUNDS_TWICE)
-    return write_bundle(checkpoint, destination, precision, on_progress, assistant, target, lora)
+    return write_bundle(checkpoint, destination, precision, on_progress, drafting, target, lora)
 
 
 def write_bundle(

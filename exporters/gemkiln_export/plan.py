@@ -15,14 +15,15 @@ from numpy.typing import NDArray
 from gemkiln.bundle import manifest as files
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.manifest import FORMAT_VERSION, Checksum, Manifest, Precision, Target
-from gemkiln.bundle.model import Model, TextModel
+from gemkiln.bundle.model import Assistant, Model, TextModel
 from gemkiln.bundle.readme import README_FILE, readme
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
 from gemkiln_export.checkpoint.names import Names
 from gemkiln_export.disk import flush
-from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, check_fit
 from gemkiln_export.drafters.assistant.graph import build_assistant
+from gemkiln_export.drafters.blocks.graphs import build_blocks
+from gemkiln_export.drafters.checkpoint import DrafterCheckpoint, check_fit
 from gemkiln_export.families import family_of
 from gemkiln_export.families.family import Lowering
 from gemkiln_export.generated.checkpoint import generated_checkpoint
@@ -121,16 +122,17 @@ def plan_drafter(
 ) -> Plan:
     """`text` is the model to draft for, and `embedding` the type of its table, which is shared."""
     check_fit(drafter.model, drafter.source.name, text)
-    names = Names("model", "model", tied_head=drafter.model.tied_head)
+    model = drafter.model
+    names = Names("model", "model", tied_head=isinstance(model, Assistant) and model.tied_head)
     inventory, weights = Inventory(drafter.tensors, names), WeightFile(files.DRAFTER_WEIGHTS_FILE)
     shape, dtype = (text.vocabulary, text.width), ir.DataType(embedding).numpy()
     table = WeightFile(files.EMBEDDING_FILE).add("target_embedding", dtype, shape, [], [])
-    documents = {
-        files.DRAFTER_MODEL_FILE: drafter.model.model_dump_json(indent=1).encode(),
-        files.DRAFTER_GRAPH_FILE: build_assistant(
-            drafter.model, text, precision, target, inventory, weights, table
-        ),
-    }
+    given = text, precision, target, inventory, weights, table
+    documents = {files.DRAFTER_MODEL_FILE: model.model_dump_json(indent=1).encode()}
+    if isinstance(model, Assistant):
+        documents[files.DRAFTER_GRAPH_FILE] = build_assistant(model, *given)
+    else:
+        documents |= build_blocks(model, *given)
     return Plan(documents, _regions(inventory, weights))
 
 

@@ -70,3 +70,32 @@ def test_a_neighbour_with_a_fixed_number_of_drafts_does_not_turn_drafting_off():
         counts.append(choose(planner, sequence, 8, 2, 0))
         planner.note_batch([counts[-1], 1], 1.0)
     assert counts.count(0) <= 4
+
+
+def timed_blocks(block_seconds, row_seconds):
+    planner = DraftPlanner()
+    for _ in range(3):
+        planner.note_batch([4], 1 + 4 * row_seconds, free=True)
+        planner.note_block(1, block_seconds)
+    planner.note_batch([0], 1)
+    return planner
+
+
+@pytest.mark.parametrize(
+    "chance, block_seconds, row_seconds, drafts",
+    [(0.9, 0.1, 0.01, 15), (0.9, 0.5, 0.3, 7), (0.5, 0.1, 0.2, 2), (0.5, 0.9, 0.2, 0)],
+)
+def test_a_block_costs_its_pass_once_and_each_row_that_is_checked(
+    chance, block_seconds, row_seconds, drafts
+):
+    planner = timed_blocks(block_seconds, row_seconds)
+    assert planner.best([chance] * 15, 1, 0, block=True).drafts == drafts
+
+
+def test_confidence_counts_for_as_much_as_it_has_proved_true():
+    planner, sequence, sure = timed_blocks(0.5, 0.3), Sequence(), [0.99] * 7
+    assert planner.worth_checking(sequence, sure, 1, 0) == 7
+    assert planner.worth_checking(sequence, [0.99, 0.99, 0.1, 0.99], 1, 0) == 2
+    for _ in range(10):
+        planner.note_confidences(sequence, sure, accepted=0)
+    assert planner.worth_checking(sequence, sure, 1, 0) == 1

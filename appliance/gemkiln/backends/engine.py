@@ -88,7 +88,7 @@ class Engine(ABC):
         *,
         retyped: bool = False,
     ) -> Graph:
-        """A `retyped` graph has its ports declared anew from the signature, for an 8-bit cache."""
+        """A `retyped` graph has its ports declared anew from the signature: see `retyped_graph`."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], element: Element) -> Tensor: ...

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gemkiln.bundle.blocks import BlockModel
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.manifest import EMBEDDING_FILE, Manifest
 from gemkiln.bundle.model import Model
@@ -13,6 +14,8 @@ class Bundle:
     folder: Path
     manifest: Manifest
     model: Model
+    # Its drafter, if that guesses blocks.
+    blocks: BlockModel | None = None
 
     @property
     def embedding_element(self) -> Element:

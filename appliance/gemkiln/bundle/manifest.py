@@ -38,6 +38,13 @@ DRAFTER_FILES = DRAFTER_MODEL_FILE, DRAFTER_GRAPH_FILE, DRAFTER_WEIGHTS_FILE = (
     "drafter.onnx",
     "drafter.weights",
 )
+# A block drafter has these graphs in place of drafter.onnx. A plain DFlash needs no head.
+BLOCK_GRAPH_FILES = BLOCK_CONTEXT_FILE, BLOCK_GRAPH_FILE, BLOCK_HEAD_FILE = (
+    "drafter_context.onnx",
+    "drafter_block.onnx",
+    "drafter_head.onnx",
+)
+ANY_DRAFTER_FILES = (*DRAFTER_FILES, *BLOCK_GRAPH_FILES)
 # An adapter has its own graphs. They read the base's weights too, and run in place of the base's.
 ADAPTED_GRAPHS = {BACKBONE_FILE: "adapted_backbone.onnx", VISION_FILE: "adapted_vision.onnx"}
 ADAPTER_WEIGHTS_FILE = "adapter.weights"
@@ -61,8 +68,18 @@ class Checksum(Record):
 
 
 class DrafterEntry(Record):
-    architecture: Literal["gemma4_assistant"]
+    architecture: Literal["gemma4_assistant", "dflash", "dspark"]
     source: Source
+
+    @property
+    def drafts_blocks(self) -> bool:
+        return self.architecture != "gemma4_assistant"
+
+    @property
+    def required_files(self) -> tuple[str, ...]:
+        if not self.drafts_blocks:
+            return DRAFTER_FILES
+        return DRAFTER_MODEL_FILE, BLOCK_CONTEXT_FILE, BLOCK_GRAPH_FILE, DRAFTER_WEIGHTS_FILE
 
 
 class AdapterEntry(Record):
@@ -92,7 +109,7 @@ class Manifest(Record):
             *REQUIRED_FILES,
             *(VISION_FILES if self.has_vision else ()),
             *((NEXT_TOKEN_FILE,) if self.target == "cuda" else ()),
-            *(DRAFTER_FILES if self.drafter else ()),
+            *(self.drafter.required_files if self.drafter else ()),
             *(self._adapter_files if self.adapter else ()),
         )
 
@@ -109,13 +126,13 @@ class Manifest(Record):
         return self.model_copy(update={"adapter": None, "files": files})
 
     def without_drafter(self) -> "Manifest":
-        files = {name: file for name, file in self.files.items() if name not in DRAFTER_FILES}
+        files = {name: file for name, file in self.files.items() if name not in ANY_DRAFTER_FILES}
         return self.model_copy(update={"drafter": None, "files": files})
 
 
 def damaged(folder: Path, fault: str) -> BundleError:
     remedy = "remove it and export again"
-    if fault.startswith(DRAFTER_FILES):
+    if fault.startswith(ANY_DRAFTER_FILES):
         remedy = f"give it its drafter anew with `gemkiln export {folder} --drafter SOURCE`"
     if fault.startswith(ADAPTER_FILES):
         remedy = f"give it its adapter anew with `gemkiln export {folder} --adapter SOURCE`"

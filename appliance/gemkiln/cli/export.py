@@ -35,7 +35,10 @@ TemplateOption = Annotated[
 ]
 DrafterOption = Annotated[
     str | None,
-    typer.Option(metavar="SOURCE", help="A Gemma 4 assistant, to speed up autoregressive mode."),
+    typer.Option(
+        metavar="SOURCE",
+        help="A DFlash, a DSpark or a Gemma 4 assistant, to speed up autoregressive mode.",
+    ),
 ]
 AdapterOption = Annotated[
     str | None,
@@ -57,6 +60,9 @@ def export(
     precision: PrecisionOption = None,
     template: TemplateOption = None,
     drafter: DrafterOption = None,
+    no_drafter: Annotated[
+        bool, typer.Option("--no-drafter", help="Take a bundle's drafter off.")
+    ] = False,
     adapter: AdapterOption = None,
     no_adapter: Annotated[
         bool, typer.Option("--no-adapter", help="Take a bundle's adapter off.")
@@ -66,7 +72,7 @@ def export(
     from gemkiln_export.amend import Amendment
 
     output, template = output and user_path(output), template and user_path(template)
-    amendment = Amendment(drafter, adapter, no_adapter, output)
+    amendment = Amendment(drafter, adapter, no_adapter, output, no_drafter)
     if bundle := amendment.find_bundle(source):
         amendment.check_options(bundle, precision, target, template)
         with progress_bar("Exporting", in_bytes=True) as update:

@@ -75,9 +75,12 @@ class NextTokenHead:
     def logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
         """Of each state in turn. They are computed a few rows at a time, as they are asked for."""
         for first in range(0, len(hidden), ROWS_AT_ONCE):
-            rows = hidden[first : first + ROWS_AT_ONCE]
-            feeds = draw_feeds([(GREEDY, range(len(rows)))], self._text.vocabulary)
-            yield from host_rows(self._run_exactly({"hidden": rows, **feeds})[1])
+            yield from host_rows(self.all_logits(hidden[first : first + ROWS_AT_ONCE]))
+
+    def all_logits(self, hidden: Tensor) -> Tensor:
+        """Exact and soft-capped, and left on the device."""
+        feeds = draw_feeds([(GREEDY, range(len(hidden)))], self._text.vocabulary)
+        return self._run_exactly({"hidden": hidden, **feeds})[1]
 
     def close(self) -> None:
         del self._shared

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from gemkiln.backends.engine import Engine
 from gemkiln.backends.tensors import Tensor
-from gemkiln.bundle import contract
+from gemkiln.bundle import blocks, contract
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import BACKBONE_FILE, VISION_FILE
 from gemkiln.cache.buffers import CacheBuffers
 from gemkiln.media.image_grid import Picture
-from gemkiln.options import MOST_DRAFTS
 from gemkiln.runner.canvas_head import CanvasHead, mapped_table
 from gemkiln.runner.drafters import open_drafter
 from gemkiln.runner.next_token_head import NextTokenHead
@@ -31,6 +30,7 @@ from gemkiln.runner.segments import (
     Sampling,
     Segment,
     States,
+    holds_only_rounds,
 )
 from gemkiln.runner.speculation import Speculation
 
@@ -67,11 +67,14 @@ class Runner:
         engine, model, element = self._engine, bundle.model, plan.cache_element
         self._cache = CacheBuffers(model.text, plan.pages, element, engine)
         shared = {**self._cache.buffers, "table": engine.kept(mapped_table(bundle))}
+        self._taps = len(bundle.blocks.taps) if bundle.blocks else 0
+        as_exported = element == contract.cache_element(bundle.manifest.precision, engine.target)
+        ports = contract.backbone(model.text, element, engine.target)
         self._backbone = engine.open(
             bundle.folder / bundle.manifest.graph_file(BACKBONE_FILE),
-            contract.backbone(model.text, element, engine.target),
+            blocks.tapped(ports, bundle.blocks, engine.target),
             shared,
-            retyped=element != contract.cache_element(bundle.manifest.precision, engine.target),
+            retyped=bool(self._taps) or not as_exported,
         )
         self._head = CanvasHead(bundle, engine, shared, plan.sampled_rows)
         if model.vision:
@@ -80,15 +83,17 @@ class Runner:
                 bundle.folder / bundle.manifest.graph_file(VISION_FILE), signature
             )
         self.next_token = NextTokenHead(bundle, engine, shared)
-        self.speculation = Speculation(
-            self.next_token, open_drafter(bundle, engine, shared, element)
-        )
+        drafter = open_drafter(bundle, engine, shared, element, plan.pages, self.next_token)
+        self.speculation = Speculation(self.next_token, drafter)
         engine.warm_up()
 
     def run(self, segments: Sequence[Segment]) -> list[Outcome]:
         """Runs all segments as one batch, and returns the outcome of each."""
         batch = self.speculation.draft(segments)
-        hidden = self.run_backbone(list(map(self._narrowed, segments, batch))).hidden
+        encoded = self.run_backbone(list(map(self._narrowed, segments, batch)))
+        if block_drafter := self.speculation.block_drafter:
+            block_drafter.encode(batch, encoded.taps)
+        hidden = encoded.hidden
         firsts = first_rows(batch)
         spans = list(map(slice, firsts, [*firsts[1:], None]))
         states = [hidden[span] for span in spans]
@@ -117,11 +122,10 @@ class Runner:
 
     def run_backbone(self, segments: Sequence[Rows]) -> States:
         feeds = {**pack_rows(segments, self._model.text), "vectors": self._vectors(segments)}
-        # Canvases alone, or rounds alone.
-        recurring = all(isinstance(s, CanvasPass) for s in segments) or all(
-            isinstance(s, Chunk) and len(s.ids) <= 1 + MOST_DRAFTS for s in segments
-        )
-        return States(*self._backbone.run(feeds, recurring=recurring))
+        recurring = all(isinstance(s, CanvasPass) for s in segments) or holds_only_rounds(segments)
+        outputs = self._backbone.run(feeds, recurring=recurring)
+        hidden, *routes = outputs[: len(outputs) - self._taps]
+        return States(hidden, routes[0] if routes else None, outputs[1 + len(routes) :])
 
     def run_vision(self, picture: Picture) -> Tensor:
         assert self._model.vision  # or the prompt builder would have refused the picture
@@ -131,6 +135,8 @@ class Runner:
 
     def copy_page(self, kind: str, source: int, target: int) -> None:
         self._cache.copy_page(kind, source, target)
+        if block_drafter := self.speculation.block_drafter:
+            block_drafter.copy_page(kind, source, target)
 
     def interrupt(self) -> None:
         """From any thread: runs fail at their next operator, until `resume`."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gemkiln.backends.tensors import Tensor
 from gemkiln.cache.sequence import SequenceState
 from gemkiln.media.image_grid import ImageSpan
+from gemkiln.options import MOST_DRAFTS
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,14 @@ class Round:
 
 @dataclass(frozen=True)
 class States:
-    """The backbone's final states, and the experts chosen as [layer, row, choice], if any."""
+    """The backbone's final states, and the experts chosen as [layer, row, choice], if any.
+
+    `taps` are the layers' outputs that a block drafter reads.
+    """
 
     hidden: Tensor
     routes: Tensor | None = None
+    taps: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
@@ -147,3 +152,8 @@ Rows = Chunk | CanvasPass
 Segment = Rows | Round
 # For Sampling, for Labels, for a Round, and whether a Chunk's states were all finite.
 Outcome = Samples | NDArray[np.float64] | RoundResult | bool | ChunkLogits
+
+
+def holds_only_rounds(batch: Sequence[Rows]) -> bool:
+    """Or chunks as short as rounds. The shapes of such a batch come again."""
+    return all(isinstance(rows, Chunk) and len(rows.ids) <= 1 + MOST_DRAFTS for rows in batch)

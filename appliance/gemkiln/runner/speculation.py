@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gemkiln.backends.tensors import Tensor
 from gemkiln.runner.draft_planner import DraftPlanner, offers
+from gemkiln.runner.drafters.blocks import BlockDrafter
 from gemkiln.runner.drafters.drafter import Drafter, FreeDrafter
 from gemkiln.runner.drafters.forced import ForcedDrafter
 from gemkiln.runner.drafters.lookup import LookupDrafter
@@ -30,15 +31,20 @@ class Speculation:
         self.free_drafters: list[FreeDrafter] = [ForcedDrafter(), LookupDrafter()]
         self.planner = DraftPlanner()
         self._head = head
-        self._started = 0.0
+        self._started = self._block_seconds = 0.0
         # The rounds of this batch whose drafts are the drafter's.
         self._modelled: set[Round] = set()
         self._drafted: dict[Round, int] = {}
         self._masks: dict[Round, NDArray[np.int32]] = {}
+        self._confidences: dict[Round, list[float]] = {}
+
+    @property
+    def block_drafter(self) -> BlockDrafter | None:
+        return self.drafter if isinstance(self.drafter, BlockDrafter) else None
 
     def draft(self, segments: Sequence[Segment]) -> list[Rows]:
         """The batch, with each round as the chunk that holds its token and its drafts."""
-        self._started = time.perf_counter()
+        self._started, self._block_seconds = time.perf_counter(), 0.0
         rounds = [segment for segment in segments if isinstance(segment, Round)]
         other_rows = sum(len(s.ids) for s in segments if not isinstance(s, Round))
 
@@ -46,7 +52,10 @@ class Speculation:
         self._modelled = {r for r, (drafter, _) in chosen.items() if drafter is self.drafter}
         drafts: dict[Round, list[int]] = {round_: [] for round_ in rounds}
         for drafter in self._drafters:
-            if own := {r: count for r, (source, count) in chosen.items() if source is drafter}:
+            own = {r: count for r, (source, count) in chosen.items() if source is drafter}
+            if own and isinstance(drafter, BlockDrafter):
+                drafts |= self._block_drafts(drafter, own, len(rounds), other_rows)
+            elif own:
                 drafts.update(zip(own, drafter.propose(list(own.items())), strict=True))
         self._drafted = {round_: len(own) for round_, own in drafts.items()}
         self._masks = {r: r.masks(drafts[r]) for r in rounds if r.masks}
@@ -75,12 +84,18 @@ class Speculation:
                 for drafter in self._drafters:
                     drafter.observe(rows.sequence, rows.start, states[index][:kept])
         modelled, self._modelled = self._modelled, set()
+        confidences, self._confidences = self._confidences, {}
         for index, drawn in outcomes.items():
             counts = (drawn.drafted, len(drawn.tokens) - 1) if rounds[index] in modelled else (0, 0)
             self.planner.note_round(batch[index].sequence, *counts)
+            if own := confidences.get(rounds[index]):
+                self.planner.note_confidences(batch[index].sequence, own, counts[1])
         if len(rounds) == len(segments):
-            seconds = time.perf_counter() - self._started
-            self.planner.note_batch([d.drafted for d in outcomes.values()], seconds, not modelled)
+            seconds = time.perf_counter() - self._started - self._block_seconds
+            free = bool(self._block_seconds) or not modelled
+            self.planner.note_batch([d.drafted for d in outcomes.values()], seconds, free)
+            if self._block_seconds:
+                self.planner.note_block(len(rounds), self._block_seconds)
         return outcomes
 
     def close(self) -> None:
@@ -96,12 +111,19 @@ class Speculation:
         if not (most := round_.most_drafts):
             return None
         forecasts: dict[Drafter, list[float]] = {d: d.forecast(round_) for d in self.free_drafters}
+        if blocks := self.block_drafter:
+            most = min(most, blocks.model.most_drafts)
+        elif round_.adaptive:
+            most = min(most, MOST_MODELLED_DRAFTS)
         if self.drafter:
-            most = min(most, MOST_MODELLED_DRAFTS) if round_.adaptive else most
             forecasts[self.drafter] = [self.planner.chance(round_.sequence)] * most
         best = {
             drafter: self.planner.best(
-                chances, rounds, other_rows, free=drafter is not self.drafter
+                chances,
+                rounds,
+                other_rows,
+                free=drafter is not self.drafter,
+                block=drafter is blocks,
             )
             if round_.adaptive
             else offers(chances, share=0)[-1]
@@ -111,6 +133,22 @@ class Speculation:
         paying = [drafter for drafter, offer in best.items() if offer.drafts]
         winner = max(paying, key=lambda drafter: best[drafter].speed, default=None)
         return (winner, best[winner].drafts) if winner else None
+
+    def _block_drafts(
+        self, drafter: BlockDrafter, counts: dict[Round, int], rounds: int, other_rows: int
+    ) -> dict[Round, list[int]]:
+        """A drafter with a confidence head makes its whole block, which is then cut."""
+        started = time.perf_counter()
+        open_ended = {r for r in counts if r.adaptive and drafter.model.confidence}
+        asked = [(r, r.most_drafts if r in open_ended else count) for r, count in counts.items()]
+        guesses = dict(zip(counts, drafter.guess(asked), strict=True))
+        self._block_seconds = time.perf_counter() - started
+        for round_ in open_ended:
+            own = guesses[round_]
+            kept = self.planner.worth_checking(round_.sequence, own.confidences, rounds, other_rows)
+            del own.tokens[kept:]
+            self._confidences[round_] = own.confidences[:kept]
+        return {round_: own.tokens for round_, own in guesses.items()}
 
     def _verdicts(
         self,

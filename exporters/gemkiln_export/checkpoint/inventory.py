@@ -58,6 +58,11 @@ class Inventory:
         self.taken[name] = self._checked(self._stored_as.get(name, [name])[0], shape, types)
         return self.taken[name]
 
+    def pass_over(self, names: Sequence[str]) -> None:
+        """These may be there and go unused."""
+        for name in set(names) - self.taken.keys():
+            self._stored_as.pop(name, None)
+
     def check_nothing_is_left(self) -> None:
         left = [names[0] for name, names in self._stored_as.items() if name not in self.taken]
         if left:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.bundle.manifest import GENERATED, Source
-from gemkiln.bundle.model import Assistant, Model
+from gemkiln.bundle.model import Model
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.tensors import ALL_ROWS, Stored
-from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint
+from gemkiln_export.drafters.checkpoint import DrafterCheckpoint, DrafterModel
 from gemkiln_export.generated.tokenizer import TEMPLATE, byte_tokenizer
 
 POOL_SIZE = 1 << 23
@@ -33,7 +33,7 @@ class GeneratedTensors:
 
     def find(self, name: str, due: tuple[int, ...]) -> Stored:
         self._shapes[name] = due
-        return Stored("I64" if name.endswith("token_ordering") else "BF16", due)
+        return Stored("I64" if name.endswith(("token_ordering", "d2t")) else "BF16", due)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> NDArray[Any]:
         count, *rest = self._shapes[name]
@@ -67,5 +67,5 @@ def generated_checkpoint(model: Model) -> Checkpoint:
     return Checkpoint(Source(name=GENERATED), model, tokenizer, TEMPLATE, GeneratedTensors())
 
 
-def generated_drafter(model: Assistant) -> DrafterCheckpoint:
+def generated_drafter(model: DrafterModel) -> DrafterCheckpoint:
     return DrafterCheckpoint(Source(name=GENERATED), model, GeneratedTensors())

@@ -1,5 +1,6 @@
 """The published geometry, for generated weights."""
 
+from gemkiln.bundle.blocks import BlockModel
 from gemkiln.bundle.model import (
     Assistant,
     Attention,
@@ -85,4 +86,29 @@ FULL_SIZE_DRAFTER = Assistant(
     epsilon=1e-6,
     tied_head=True,
     centroids=None,
+)
+
+
+def block_layer(kind: LayerKind, heads: int, kv_heads: int, size: int) -> Attention:
+    rotary = Rotary(theta=1e6, span=size, pairs=size // 2)
+    return Attention(
+        kind=kind, heads=heads, kv_heads=kv_heads, head_size=size, has_values=True, rotary=rotary
+    )
+
+
+# z-lab/gemma-4-26B-A4B-it-DFlash
+FULL_SIZE_DFLASH = BlockModel(
+    vocabulary=FULL_SIZE.text.vocabulary,
+    width=FULL_SIZE.text.width,
+    mlp_width=5632,
+    layers=(block_layer("sliding", 32, 8, 128),) * 4 + (block_layer("global", 32, 8, 128),),
+    epsilon=1e-6,
+    taps=(1, 6, 11, 17, 22, 27),
+    target_layers=30,
+    block_size=16,
+    first_row=1,
+    mask_token=4,
+    window=2048,
+    causal=("sliding",),
+    soft_cap=30,
 )

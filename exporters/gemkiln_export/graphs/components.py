@@ -110,7 +110,7 @@ class Components(ABC):
     def norm(self, x: ir.Value, name: str | None = None) -> ir.Value:
         """RMSNorm with the weight of the module `name`, or with none."""
         if name is None:
-            return self._scaled_norm(x, np.ones(self._width, self.activations.dtype))
+            return self.unweighted_norm(x, self._width)
         return self._scaled_norm(x, self.table(self.take(f"{name}.weight", self._width)))
 
     def gated_mlp(
@@ -171,6 +171,19 @@ class Components(ABC):
         queries, *_ = self._heads(x, [projection], [norm], coordinates, shape)
         mixed = self._shared_attention(shape, queries, *context)
         return self.linear(mixed, self.take(f"{name}.o_proj.weight", self._width, inner))
+
+    def turned_heads(
+        self, x: ir.Value, projection: Tensor, norm: Tensor, coordinates: ir.Value, shape: Attention
+    ) -> ir.Value:
+        """One projection, as `shape.heads` heads that are normed and turned."""
+        return self._heads(x, [projection], [norm], coordinates, shape)[0]
+
+    def masked_attention(self, shape: Attention, *inputs: Operand) -> Sequence[ir.Value]:
+        """Of heads that are ready. Returns the mixed values and the updated caches."""
+        return self._masked_attention(shape, *inputs)
+
+    def unweighted_norm(self, x: ir.Value, width: int) -> ir.Value:
+        return self._scaled_norm(x, np.ones(width, self.activations.dtype))
 
     @abstractmethod
     def linear(self, x: ir.Value, tensor: Tensor, *, exact: bool = False) -> ir.Value:

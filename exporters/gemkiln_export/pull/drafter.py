@@ -9,12 +9,10 @@ from gemkiln.bundle.model import TextModel
 from gemkiln.store.locks import locked
 from gemkiln.store.names import unfinished_pull
 from gemkiln_export.add_drafter import add_drafter
-from gemkiln_export.checkpoint.folder import check_layout
 from gemkiln_export.checkpoint.schemes import SETTINGS
 from gemkiln_export.checkpoint.tensors import INDEX_FILE, shard_names
 from gemkiln_export.disk import require_space
-from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint, read_drafter
-from gemkiln_export.drafters.assistant.config import check_assistant, describe_assistant
+from gemkiln_export.drafters.checkpoint import DrafterCheckpoint, describe_drafter, read_drafter
 from gemkiln_export.generated.checkpoint import GeneratedTensors
 from gemkiln_export.hub.names import Origin
 from gemkiln_export.hub.repository import RemoteFile, Repository
@@ -59,8 +57,7 @@ class DrafterPull:
         self._repository = repository
         with tempfile.TemporaryDirectory() as scratch:
             self._repository.fetch_any(SMALL_FILES, folder := Path(scratch))
-            check_layout(folder, self.name, check_assistant)
-            self._remote_model = describe_assistant(folder)
+            self._remote_model = describe_drafter(folder, self.name)
             self._shards = [self._repository.find_shard(name) for name in shard_names(folder)]
 
     def _download(self, bundle: Path, on_progress: OnProgress) -> DrafterCheckpoint:

@@ -11,8 +11,8 @@ from gemkiln.bundle.manifest import Source
 from gemkiln_export.checkpoint.decoding import Decoded
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.tensors import Place, Stored
-from gemkiln_export.drafters.assistant.checkpoint import DrafterCheckpoint
 from gemkiln_export.drafters.assistant.config import describe_assistant
+from gemkiln_export.drafters.checkpoint import DrafterCheckpoint
 from gemkiln_export.families.gemma.config import describe
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
 from gemkiln_export.plan import plan_bundle, plan_drafter

@@ -5,14 +5,15 @@ from pathlib import Path
 from unittest import mock
 
 from gemkiln.bundle.manifest import Checksum, Precision
-from gemkiln.bundle.model import Assistant, Model
+from gemkiln.bundle.model import Model
 from gemkiln.store.integrity import ALWAYS_HASHED_BYTES
 from gemkiln_export import add_drafter, disk, export, plan
+from gemkiln_export.drafters.checkpoint import DrafterModel
 from gemkiln_export.generated.checkpoint import generated_checkpoint, generated_drafter
 from gemkiln_export.weights.file import Region
 
 
-def hollow_bundle(folder: Path, model: Model, assistant: Assistant, precision: Precision) -> Path:
+def hollow_bundle(folder: Path, model: Model, drafter: DrafterModel, precision: Precision) -> Path:
     """Its weights are holes. The large files open on their stamps, under this GEMKILN_HOME."""
     hashed = plan.checksums
 
@@ -32,7 +33,7 @@ def hollow_bundle(folder: Path, model: Model, assistant: Assistant, precision: P
         mock.patch.object(add_drafter, "checksums", checksums),
         mock.patch.object(disk, "require_space"),
     ):
-        checkpoints = generated_checkpoint(model), generated_drafter(assistant)
+        checkpoints = generated_checkpoint(model), generated_drafter(drafter)
         export.write_bundle(checkpoints[0], folder, precision, None, checkpoints[1], "cuda")
     return folder
 

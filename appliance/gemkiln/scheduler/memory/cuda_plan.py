@@ -60,7 +60,8 @@ class CudaPlan(MemoryPlan):
     @property
     def replayed(self) -> tuple[str, ...]:
         """The graphs with many small kernels."""
-        return (files.BACKBONE_FILE, files.DRAFTER_GRAPH_FILE) if self.cuda_graphs else ()
+        graphs = files.BACKBONE_FILE, files.DRAFTER_GRAPH_FILE, files.BLOCK_GRAPH_FILE
+        return graphs if self.cuda_graphs else ()
 
     @property
     def sampled_rows(self) -> int:
@@ -80,6 +81,19 @@ class CudaPlan(MemoryPlan):
             files.NEXT_TOKEN_FILE: [{"rows": n, "masks": n} for n in drawn],
             files.VISION_FILE: [{"patches": self.patches, "tokens": picture}],
             files.DRAFTER_GRAPH_FILE: [{"rows": n, "slots": slots, "masks": 0} for n in drafted],
+            **self._block_warm_ups({"tables": self.slots, "slots": slots}),
+        }
+
+    def _block_warm_ups(self, tables: dict[str, int]) -> WarmUps:
+        if not (own := self.blocks):
+            return {}
+        drafts = self.block_drafts
+        rows = _halvings(self.slots * own.block_size)
+        drawn = _halvings(self.slots if own.markov else drafts)
+        return {
+            files.BLOCK_CONTEXT_FILE: [{"rows": n, **tables} for n in _halvings(self.batch_rows)],
+            files.BLOCK_GRAPH_FILE: [{"rows": n, "chosen": min(n, drafts), **tables} for n in rows],
+            files.BLOCK_HEAD_FILE: [{"rows": n, "masks": 0} for n in drawn],
         }
 
     @property
@@ -96,7 +110,8 @@ class CudaPlan(MemoryPlan):
 
         The factors are fitted to a dry run's allocations; benchmarks/cuda_memory.py checks them.
         """
-        return self._backbone + self._heads + self._tower + self._between + self._attention_bodies
+        graphs = self._backbone + self._heads + self._tower + self._block_drafter
+        return graphs + self._between + self._attention_bodies
 
     @property
     def _host_workspace(self) -> int:
@@ -112,7 +127,8 @@ class CudaPlan(MemoryPlan):
 
     @property
     def _widest_keys(self) -> int:
-        return max(layer.kv_heads * layer.head_size for layer in self.model.text.layers)
+        layers = (*self.model.text.layers, *(self.blocks.layers if self.blocks else ()))
+        return max(layer.kv_heads * layer.head_size for layer in layers)
 
     @property
     def _listed_keys(self) -> int:
@@ -141,6 +157,18 @@ class CudaPlan(MemoryPlan):
         # weight. The plain product widens that whole weight, and the drafter's, at each run.
         copies = (1 if self.fused_products else 2 * BF16_BYTES) * (self.precision != "full")
         return (sampled + drawn + copies * self.model.text.width) * self.model.text.vocabulary
+
+    @property
+    def _block_drafter(self) -> int:
+        """A captured backbone also keeps a buffer for each tap. `_heads` counts a drafter's draw
+        for each slot, which is all that a Markov head makes at once.
+        """
+        if not (own := self.blocks):
+            return 0
+        kept = len(own.taps) * self._replay_buffers // 2
+        drawn = own.vocabulary * (own.has_head_graph and not own.markov)
+        logits = self.block_drafts * (6 * (own.head_tokens or 0) + 10 * drawn)
+        return BF16_BYTES * self.block_elements + kept + logits + 2 * ATTENTION_SCRATCH
 
     @property
     def _tower(self) -> int:
@@ -177,7 +205,8 @@ class CudaPlan(MemoryPlan):
         """
         copies, size = 4 * BF16_BYTES * self._widest_keys, 0
         if "MaskedAttention" not in self.kernels:
-            size += (self._listed_keys + self.batch_rows) * (copies + 24 * self.batch_rows)
+            graphs = 3 if self.blocks else 1
+            size += graphs * (self._listed_keys + self.batch_rows) * (copies + 24 * self.batch_rows)
             size += 13 * self.patches**2
         if "SharedAttention" not in self.kernels:
             size += self._listed_keys * copies

@@ -73,7 +73,7 @@ def fitted_plan(
         precision = "q8"  # an adapter's copies of the experts are in int8
     plan = least_plan(bundle.model, manifest.size, precision, manifest.target)
     plan = replace(plan, chunk_tokens=chunk_tokens, has_adapter=bool(adapter))
-    plan = replace(plan, context=context or plan.context)
+    plan = replace(plan, context=context or plan.context, blocks=bundle.blocks)
     plan = replace(plan, cache_element=contract.Element.INT8) if cache_bits else plan
     if not isinstance(plan, CudaPlan):
         available = given or measure_memory().available

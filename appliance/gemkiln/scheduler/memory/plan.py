@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from gemkiln.backends.cpu.engine import CpuEngine
 from gemkiln.backends.engine import Engine
 from gemkiln.bundle import contract
+from gemkiln.bundle.blocks import BlockModel
 from gemkiln.bundle.contract import Element
 from gemkiln.bundle.model import Model
 from gemkiln.cache.paged_keys import Windows, windows_of
@@ -53,6 +54,7 @@ class MemoryPlan:
     # Bytes of the host's memory, for requests that are being prepared or wait in the queue.
     preparation: int = 0
     has_adapter: bool = False
+    blocks: BlockModel | None = None
     # What it is held against, as an error names it.
     held_against: str = "memory"
 
@@ -61,7 +63,7 @@ class MemoryPlan:
 
     @property
     def windows(self) -> Windows:
-        return windows_of(self.model.text)
+        return {**windows_of(self.model.text), **(self.blocks.windows if self.blocks else {})}
 
     @property
     def pages(self) -> dict[str, int]:
@@ -131,6 +133,9 @@ class MemoryPlan:
         per_sampled_row = text.vocabulary + SOFT_EMBEDDING_SEGMENTS * text.width
         head = min(canvases, SAMPLED_ROWS) * per_sampled_row + 3 * canvases * text.width
         head += rounds * text.vocabulary
+        head += self.block_elements
+        if self.blocks and self.blocks.has_head_graph:
+            head += 4 * self.block_drafts * text.vocabulary
         tower = 0
         if vision:
             per_patch = 9 * vision.patch_size**2 + 8 * vision.width + vision.mlp_width // 2
@@ -138,6 +143,21 @@ class MemoryPlan:
         return (
             FLOAT_BYTES * (backbone + head + tower) + SESSION_BYTES + TOKEN_BYTES * text.vocabulary
         )
+
+    @property
+    def block_elements(self) -> int:
+        """A block drafter's activations: three copies of the taps, and its widest operators."""
+        if not (own := self.blocks):
+            return 0
+        heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in own.layers)
+        context = self.batch_rows * (3 * len(own.taps) * own.width + 2 * own.width + heads)
+        block = self.slots * own.block_size * (4 * own.width + 2 * heads + 4 * own.mlp_width)
+        return context + block
+
+    @property
+    def block_drafts(self) -> int:
+        """The most in a batch."""
+        return min(self.round_rows, self.slots * self.blocks.most_drafts) if self.blocks else 0
 
     @property
     def model_total(self) -> int:
@@ -213,5 +233,6 @@ class MemoryPlan:
         page_bytes = dict.fromkeys(self.windows, 0)
         for layer in self.model.text.layers:
             page_bytes[layer.kind] += contract.page_bytes(layer, self.cache_element)
+        page_bytes |= self.blocks.page_bytes(self.cache_element) if self.blocks else {}
         step = max(self.chunk_tokens, self.picture_rows, MOST_DRAFTS + 1)
         return PoolSizes(self.windows, page_bytes, self.context, self.slots, step)

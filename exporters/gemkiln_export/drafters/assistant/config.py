@@ -3,19 +3,8 @@
 from pathlib import Path
 
 from gemkiln.bundle.model import Assistant, Centroids
-from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.config import configuration, require
-from gemkiln_export.checkpoint.tensors import read_json
-from gemkiln_export.families.gemma.config import ASSISTANT, GELU, attention_of
-
-
-def check_assistant(folder: Path, name: str) -> None:
-    kind = read_json(folder / "config.json").get("model_type")
-    if kind != ASSISTANT:
-        raise ExportError(
-            f"{name} is a model of type {kind!r}, and a drafter must be a {ASSISTANT!r}. "
-            "Use google/gemma-4-26B-A4B-it-assistant or a fine-tune of it."
-        )
+from gemkiln_export.families.gemma.config import GELU, attention_of
 
 
 def describe_assistant(folder: Path) -> Assistant:
