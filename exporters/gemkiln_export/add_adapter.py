@@ -80,7 +80,7 @@ def _write_sibling(
     plan = _plan(base, adapter)
     with staged(destination, plan.size) as work:
         try:
-            _share(base, base.manifest.files, work, plan.size)
+            share_files(base, base.manifest.files, work, plan.size)
         finally:
             mark_checked(folder, base.manifest)  # a new link outdates a file's stamp
         write_files([plan], work, on_progress)
@@ -90,7 +90,7 @@ def _write_sibling(
     return manifest
 
 
-def _share(base: Bundle, names: Iterable[str], work: Path, spare: int) -> None:
+def share_files(base: Bundle, names: Iterable[str], work: Path, spare: int) -> None:
     """Hard links, so that either bundle can be removed. No file of a bundle is ever rewritten."""
     try:
         for name in names:

@@ -21,6 +21,15 @@ def synthetic_bundle(
     target: Target, progress: AbstractContextManager[OnProgress]
 ) -> Iterator[Path]:
     """`progress` is entered only while the bundle is written."""
+    with bench_folder() as folder:
+        with progress as update:
+            model, drafter = generated_checkpoint(FULL_SIZE), generated_drafter(FULL_SIZE_DRAFTER)
+            write_bundle(model, folder / "synthetic", "q4", update, drafter, target)
+        yield folder / "synthetic"
+
+
+@contextmanager
+def bench_folder() -> Iterator[Path]:
     # Under the data folder, because the system's temporary one may be held in memory; and under
     # one name, so that the next run removes what a killed one left.
     folder = home() / "bench"
@@ -28,13 +37,10 @@ def synthetic_bundle(
     try:
         lock.acquire()
     except Timeout:
-        raise GemkilnError("Another synthetic benchmark is running. Wait for it.") from None
+        raise GemkilnError("Another benchmark is running. Wait for it.") from None
     try:
         shutil.rmtree(folder, ignore_errors=True)
-        with progress as update:
-            model, drafter = generated_checkpoint(FULL_SIZE), generated_drafter(FULL_SIZE_DRAFTER)
-            write_bundle(model, folder / "synthetic", "q4", update, drafter, target)
-        yield folder / "synthetic"
+        yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         lock.release()

@@ -21,6 +21,8 @@ from gemkiln.cli.export import (
 from gemkiln.paths import user_path
 from gemkiln.store import reports
 from gemkiln.store.names import STARTER
+from gemkiln_export.hub.drafters import CHOICES
+from gemkiln_export.hub.names import PUBLISHED
 from gemkiln_export.pull.order import Estimate, ExtraEstimate, Order
 
 
@@ -61,6 +63,8 @@ def pull(
         dry_run=dry_run,
     )
     outcome = store_model(order, _Printer())
+    if drafter is None and not no_drafter:
+        _list_drafters(PUBLISHED.get(source, source), outcome.destination.name)
     if outcome.written:
         announce(outcome.destination, outcome.written, _serve(outcome.destination))
     if not dry_run:
@@ -101,6 +105,17 @@ class _Printer:
 
     def stopped(self) -> None:
         say("Stopped. The same command resumes.")
+
+
+def _list_drafters(source: str, name: str) -> None:
+    if not (choices := CHOICES.get(source)):
+        return
+    say("A drafter changes the speed, and never a reply. These are published for this model:")
+    for drafter, note in choices.items():
+        say(f"  {drafter}: {note}")
+    name = shlex.quote(name)
+    say(f"To compare on your prompts: gemkiln bench {name} --drafter SOURCE -p PROMPT")
+    say(f"To change: gemkiln export {name} --drafter SOURCE")
 
 
 def _amount(size: int) -> str:

@@ -44,7 +44,7 @@ class _TimedRunner(Runner):
 class TimedAppliance(Appliance):
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
         self.bundle, self.plan = bundle, plan
-        runner = _TimedRunner(bundle, plan, threads)
+        self.runner = runner = _TimedRunner(bundle, plan, threads)
         self.seconds = runner.seconds = defaultdict(float)
         return runner
 
@@ -109,11 +109,11 @@ def project_replies(figures: dict[str, Any]) -> dict[str, Any]:
 
 
 def time_decoding(
-    appliance: Appliance, prompts: Sequence[str], tokens: int, drafts: int
+    appliance: Appliance, prompts: Sequence[str], tokens: int, drafts: int | None
 ) -> dict[str, Any]:
     """Each prompt gets the same reply twice, without and with drafts."""
 
-    def run(prompt: str, drafts: int, tokens: int) -> Stats:
+    def run(prompt: str, drafts: int | None, tokens: int) -> Stats:
         options: dict[str, Any] = {"draft_tokens": drafts, "max_tokens": tokens, "seed": 0}
         return appliance.chat(prompt, mode="autoregressive", **options).stats
 

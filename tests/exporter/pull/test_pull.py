@@ -25,6 +25,7 @@ from gemkiln_export.hub import repository as client
 from gemkiln_export.hub.names import PUBLISHED_DRAFTER
 from gemkiln_export.hub.repository import Repository
 from gemkiln_export.pull.pull import Pull
+from tests.support import block_drafters
 from tests.support.hub import COMMIT, files_of
 from tests.support.pulls import PUBLISHED, is_body, pull, resharded
 from tests.support.tools import in_process
@@ -426,6 +427,20 @@ def test_gemma4_comes_with_its_drafter(
     assert manifest.files == open_bundle(bundles("gemma4-plain", "q4", "plain")).manifest.files
     assert manifest.drafter.source.revision == COMMIT
     assert not [*(own_home / "models").glob(".*"), *tmp_path.glob("hub/**/*.safetensors")]
+
+
+def test_gemma4_lists_its_drafters_and_takes_a_block_drafter_from_the_hub(
+    hub, offer_drafter, checkpoints, tmp_path
+):
+    hub.repos["google/gemma-4-26B-A4B-it"] = files_of(checkpoints("gemma4-plain"))
+    hub.repos["someone/dspark"] = files_of(block_drafters.save("speculators", tmp_path / "d"))
+    offer_drafter("gemma4-plain")
+    said = pull("gemma4", "--dry-run")
+    assert "z-lab/gemma-4-26B-A4B-it-DFlash" in said
+    assert "gemkiln bench gemma4 --drafter" in said
+    assert "z-lab" not in pull("gemma4", "--drafter", "someone/dspark")
+    assert open_bundle("gemma4").manifest.drafter.architecture == "dspark"
+    assert open_bundle("gemma4").blocks.head_tokens == 288
 
 
 def test_a_later_pull_adds_a_missing_drafter_and_resumes_it(hub, offer_drafter, assert_stored):
