@@ -1,6 +1,7 @@
 """Scores the encoder as a left-to-right model, and the drafter against it, on held-out replies."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers import DynamicCache
 from gemkiln.chat.prompt.template import compile_template
 from gemkiln.families.gemma import markers
 from gemkiln_export.generated.tokenizer import TEMPLATE
-from gemkiln_export.starter.jobs import JOBS
+from gemkiln_export.starter.jobs import JOBS, Exchange
 from gemkiln_export.starter.losses import DRAFTS, last_of_each_kind
 from gemkiln_export.starter.models import SLIDING, TOKENIZER, WINDOW
 from gemkiln_export.starter.score import held_out_cases
@@ -25,20 +26,30 @@ class Following:
     acceptance_length: float
 
 
+def exchange_ids(exchange: Exchange) -> tuple[list[int], int]:
+    """The tokens of its prompt and its right reply, and the prompt's length."""
+    prompt = _template().render(
+        messages=exchange.messages,
+        tools=exchange.tools,
+        add_generation_prompt=True,
+        bos_token=markers.START_OF_TEXT,
+    )
+    whole = prompt + written_reply(exchange, thinking=False)
+    return TOKENIZER.encode(whole).ids, len(TOKENIZER.encode(prompt).ids)
+
+
+@cache
+def _template() -> Any:
+    return compile_template(TEMPLATE)
+
+
 @torch.no_grad()
 def follow_replies(target: Any, drafter: Any, prompts: int) -> Following:
     """Along the right replies to some prompts of each job without pictures."""
-    template, right, rounds = compile_template(TEMPLATE), [], []
+    right, rounds = [], []
     for case in (c for job in JOBS if job != "colour" for c in held_out_cases(job, prompts)):
-        exchange = case.exchange
-        prompt = template.render(
-            messages=exchange.messages,
-            tools=exchange.tools,
-            add_generation_prompt=True,
-            bos_token=markers.START_OF_TEXT,
-        )
-        position = len(TOKENIZER.encode(prompt).ids)
-        ids = torch.tensor([TOKENIZER.encode(prompt + written_reply(exchange, thinking=False)).ids])
+        tokens, position = exchange_ids(case.exchange)
+        ids = torch.tensor([tokens])
         encoded = target.model.encoder.language_model(ids, cache=DynamicCache())
         predicted = target.lm_head(encoded.last_hidden_state).argmax(-1)
         right += (predicted[0, position - 1 : -1] == ids[0, position:]).tolist()
