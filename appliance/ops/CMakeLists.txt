@@ -22,7 +22,7 @@ endif()
 
 add_library(kernels OBJECT
   cpu/attention.cc cpu/draw.cc cpu/experts.cc cpu/heads.cc cpu/linear.cc cpu/logits.cc
-  cpu/low_rank.cc
+  cpu/delta_net.cc cpu/low_rank.cc
   cpu/next_token.cc cpu/sample.cc cpu/screen.cc cpu/shortcuts.cc cpu/soft_embedding.cc simd/dispatch.cc simd/scalar.cc)
 target_include_directories(kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 
@@ -51,7 +51,7 @@ endif()
 
 add_library(gemkiln_ops MODULE
   cuda/driver.cc cuda/fatbin.cc cuda/launch.cc ort/attention_ops.cc ort/call.cc ort/cuda_ops.cc
-  ort/head_ops.cc ort/matrix_ops.cc ort/register.cc)
+  ort/head_ops.cc ort/hybrid_ops.cc ort/matrix_ops.cc ort/register.cc)
 target_link_libraries(gemkiln_ops PRIVATE kernels ${CMAKE_DL_LIBS})
 target_sources(gemkiln_ops PRIVATE hash/sha256.cc)
 include(cuda/fatbin.cmake)

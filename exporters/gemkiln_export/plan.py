@@ -19,7 +19,7 @@ from gemkiln.bundle.model import Assistant, Model, TextModel
 from gemkiln.bundle.readme import README_FILE, readme
 from gemkiln_export.checkpoint.folder import Checkpoint
 from gemkiln_export.checkpoint.inventory import Inventory, Tensor, check_equal
-from gemkiln_export.checkpoint.names import Names
+from gemkiln_export.checkpoint.names import HEAD, Names
 from gemkiln_export.disk import flush
 from gemkiln_export.drafters.assistant.graph import build_assistant
 from gemkiln_export.drafters.blocks.graphs import build_blocks
@@ -92,7 +92,9 @@ def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "
     )
     table = inventory.take(inventory.names.embedding, text.vocabulary, text.width)
     exact = precision == "full" and target == "cpu"
-    embedding = add_table(shared, table, as_stored(table) if exact else Format.BF16)
+    head = table if text.tied_head else inventory.take(HEAD, *table.shape)
+    form = as_stored(table, head) if exact else Format.BF16
+    embedding = add_table(shared, table, form)
     documents = {
         README_FILE: readme(model, precision, target),
         files.MODEL_FILE: model.model_dump_json(indent=1).encode(),
@@ -102,14 +104,15 @@ def plan_bundle(checkpoint: Checkpoint, precision: Precision, target: Target = "
     }
     if model.vision:
         documents[files.VISION_FILE] = family.build_vision(lowering(vision))
-    screen = WeightFile(files.SCREEN_FILE)
+    screen, untied = WeightFile(files.SCREEN_FILE), WeightFile(files.HEAD_TABLE_FILE)
     if target == "cpu":
-        packed = None if exact else add_screen(screen, table)
-        documents[files.HEAD_FILE] = build_head(text, precision, embedding, packed)
+        packed = None if exact else add_screen(screen, head)
+        scoring = embedding if text.tied_head else add_table(untied, head, form)
+        documents[files.HEAD_FILE] = build_head(text, precision, scoring, packed)
     else:
         documents[files.HEAD_FILE] = build_cuda_head(text, precision)
-        documents[files.NEXT_TOKEN_FILE] = build_cuda_next_token(text, precision, table, backbone)
-    regions = _regions(inventory, shared, screen, backbone, vision)
+        documents[files.NEXT_TOKEN_FILE] = build_cuda_next_token(text, precision, head, backbone)
+    regions = _regions(inventory, shared, untied, screen, backbone, vision)
     return BundlePlan(documents, regions, checkpoint, precision, target, Element(embedding.dtype))
 
 

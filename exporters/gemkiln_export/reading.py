@@ -29,7 +29,9 @@ def read_checkpoint(
         template_text, prompt = read_template(folder, settings, template)
     if not template and (warning := family.template_warning(model, prompt)):
         _warn(warning)
+    model = family.with_chat(model, tokenizer, template_text, source.name)
     model = _without_absent_tower(model, tensors)
+    _tell_what_is_left_out(model, tensors)
     tokens = model.tokens
     images = filter(None, (tokens.image, tokens.image_start, tokens.image_end))
     if (highest := max([*tokenizer.get_vocab().values(), *images])) >= model.text.vocabulary:
@@ -49,6 +51,17 @@ def _without_absent_tower(model: Model, tensors: Tensors) -> Model:
         _warn("this checkpoint has no weights for its vision tower, so it will read text only.")
     tokens = model.tokens.model_copy(update=dict.fromkeys(["image", "image_start", "image_end"]))
     return model.model_copy(update={"vision": None, "tokens": tokens})
+
+
+def _tell_what_is_left_out(model: Model, tensors: Tensors) -> None:
+    stored = tensors.names()
+    parts = [
+        f"the {part}"
+        for part, module in family_of(model).names(model, stored).left_out
+        if any(name.startswith(f"{module}.") for name in stored)
+    ]
+    if parts:
+        _warn(f"gemkiln leaves out {' and '.join(parts)} of this checkpoint. It reads text only.")
 
 
 def _warn(message: str) -> None:

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gemkiln.backends.cuda.kernel_choice import OPERATORS
-from gemkiln.backends.cuda.selftest import CODES_CHECK, built_kernels
+from gemkiln.backends.cuda.selftest import CODES_CHECK, DELTA_NET, built_kernels
 from tests.support import null_cuda
 from tests.support.tools import ROOT, lacking, program, run
 
@@ -111,7 +111,7 @@ def test_the_timing_program_launches_every_operator(folder, resources, check, sh
 
 def test_in_onnx_runtime_the_kernels_pass_the_self_test(in_onnx_runtime):
     assert built_kernels() == OPERATORS
-    names = [*OPERATORS, CODES_CHECK]
+    names = [*OPERATORS, DELTA_NET, CODES_CHECK]
     printed = in_onnx_runtime("gemkiln.backends.cuda.checks", *names)
     reports = [json.loads(line) for line in printed.splitlines()]
     assert reports == [{"name": name, "fault": None} for name in names]

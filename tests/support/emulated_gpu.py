@@ -86,6 +86,10 @@ def session(graph, folder=None):
             _declare_output(node, node.attributes["N"].value)
         elif node.domain == STOCK_DOMAIN:
             _replace_experts(model.graph, node)
+        elif node.op_type == selftest.DELTA_NET:  # it has no body, so the CPU's kernel stands in
+            on_cpu.add(node.op_type)
+            node.outputs[0].dtype = ir.DataType.FLOAT
+            node.outputs[0].shape = node.outputs[0].shape or ir.Shape([None, None])
         elif node.domain == DOMAIN and any(v.dtype == ir.DataType.INT8 for v in node.inputs):
             node.overload = ""  # an 8-bit cache has no body, so the CPU's kernel stands in
             on_cpu.add(node.op_type)

@@ -125,6 +125,14 @@ class Appliance:
         return self._bundle.model.vision is not None
 
     @property
+    def can_think(self) -> bool:
+        return self._prompts.chat_format.can_think
+
+    @property
+    def can_call_tools(self) -> bool:
+        return self._prompts.chat_format.can_call
+
+    @property
     def closed(self) -> bool:
         """True after `close`, and after a fault from which the model cannot go on."""
         return self._scheduler.closed

@@ -5,9 +5,10 @@ them. docs/bundle.md gives their meaning.
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from gemkiln.bundle.manifest import Precision, Target
-from gemkiln.bundle.model import Assistant, Attention, LayerKind, TextModel, VisionModel
+from gemkiln.bundle.model import Assistant, Attention, DeltaNet, LayerKind, TextModel, VisionModel
 
 DOMAIN = "ai.gemkiln"
 OPSETS = {"": 23, DOMAIN: 1}
@@ -19,6 +20,12 @@ PAGE_TOKENS = 64
 NO_PAGE = -1
 # In `writes`, on the CPU: the row's key and value are stored, and its final state is not read.
 WRITES_ONLY = 2
+# The kind of page that holds a hybrid's recurrent state, and the most rows in such a page's log.
+RECURRENT, LOGGED_ROWS = "recurrent", 17
+
+# The largest head of a DeltaNet that its CUDA kernel takes.
+CUDA_DELTA_SIZE = 128
+
 DRAW_BLOCK = 512
 NOISE_KEY = 0x9E3C6B5AD7F41A2B
 # The inputs that share a scale in QMoE, and the multiple of which its widths must be.
@@ -49,6 +56,17 @@ class RowKind(IntEnum):
     TEXT = 0
     IMAGE = 1
     CANVAS = 2
+
+
+class Passage(NamedTuple):
+    """One sequence's part of a run, as ops/cpu/delta_arguments.h defines it."""
+
+    source: int
+    kept: int
+    target: int
+    logged: int
+    first_row: int
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -127,11 +145,33 @@ def page_bytes(layer: Attention, element: Element) -> int:
     return sum(math.prod(map(int, port.shape[1:])) for port in ports) * ELEMENT_BYTES[element]
 
 
+def recurrent_ports(net: DeltaNet | None) -> list[Port]:
+    """Each DeltaNet layer's state, and its log of the rows that came after that state."""
+    if net is None:
+        return []
+    shapes = {
+        "states": (net.value_heads, net.key_size, net.value_size),
+        "logs": (net.taps - 1 + LOGGED_ROWS, net.channels + 2 * net.value_heads),
+    }
+    return [
+        Port(f"{name}_{layer}", Element.FLOAT, (f"{RECURRENT}_pages", *shape))
+        for layer in net.layers
+        for name, shape in shapes.items()
+    ]
+
+
+def recurrent_page_bytes(net: DeltaNet) -> int:
+    elements = sum(math.prod(map(int, port.shape[1:])) for port in recurrent_ports(net))
+    return elements * ELEMENT_BYTES[Element.FLOAT]
+
+
 def backbone(text: TextModel, cache: Element, target: Target = "cpu") -> Signature:
     per_row = ("token_ids", "row_kinds", "positions", "sequences", "writes")
     caches = [
         port for index, layer in enumerate(text.layers) for port in cache_ports(index, layer, cache)
     ]
+    caches += recurrent_ports(text.delta_net)
+    passages = Port("passages", Element.INT32, ("tables", len(Passage._fields)))
     routes = Port("routes", Element.INT32, (len(text.layers), "rows", text.experts_per_token))
     return Signature(
         inputs=(
@@ -139,6 +179,7 @@ def backbone(text: TextModel, cache: Element, target: Target = "cpu") -> Signatu
             Port("vectors", activations(target), ("rows", text.width)),
             *(Port(visible(kind), Element.INT32, ("rows", 4)) for kind in text.kinds),
             *(Port(page_table(kind), Element.INT32, ("tables", "slots")) for kind in text.kinds),
+            *([passages] if text.delta_net else []),
             *caches,
             *_shared_table(text, target),
         ),

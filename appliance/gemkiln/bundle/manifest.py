@@ -27,6 +27,8 @@ NEXT_TOKEN_FILE = "next_token.onnx"
 EMBEDDING_FILE = "embedding.weights"
 # The embedding table again, packed in 4 bits, with which the CPU's heads find the likely tokens.
 SCREEN_FILE = "screen.weights"
+# On the CPU, the table of a head that is not tied to the embedding. The screen is then of this.
+HEAD_TABLE_FILE = "head.weights"
 BACKBONE_WEIGHTS_FILE, VISION_WEIGHTS_FILE = "backbone.weights", "vision.weights"
 REQUIRED_FILES = (
     *(MODEL_FILE, TOKENIZER_FILE, TEMPLATE_FILE),

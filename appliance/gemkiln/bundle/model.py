@@ -12,8 +12,8 @@ from pydantic import (
 )
 
 LayerKind = Literal["sliding", "global"]
-Architecture = Literal["diffusion_gemma", "gemma4"]
-ChatFormatName = Literal["gemma"]
+Architecture = Literal["diffusion_gemma", "gemma4", "llama", "qwen3_5"]
+ChatFormatName = Literal["gemma", "chatml", "qwen"]
 
 
 class Record(BaseModel):
@@ -38,8 +38,25 @@ class Attention(Record):
     rotary: Rotary
 
 
+class DeltaNet(Record):
+    """The linear-attention layers of a hybrid. `layers` are their places among all its layers."""
+
+    layers: tuple[NonNegativeInt, ...]
+    key_heads: PositiveInt
+    value_heads: PositiveInt
+    key_size: PositiveInt
+    value_size: PositiveInt
+    # Of the causal convolution.
+    taps: PositiveInt
+
+    @property
+    def channels(self) -> int:
+        """Of queries, keys and values together."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
 class TextModel(Record):
-    """A dense model has no `experts`."""
+    """A dense model has no `experts`. `layers` are those that attend to cached keys."""
 
     vocabulary: PositiveInt
     width: PositiveInt
@@ -55,6 +72,14 @@ class TextModel(Record):
     bidirectional_images: bool
     # As in Gemma 4: a picture's tokens see ahead only in sliding layers, and keep to the window.
     windowed_images: bool = False
+    # Whether an embedding is multiplied by the root of `width`.
+    scaled_embedding: bool = True
+    tied_head: bool = True
+    delta_net: DeltaNet | None = None
+
+    @property
+    def depth(self) -> int:
+        return len(self.layers) + (len(self.delta_net.layers) if self.delta_net else 0)
 
     @property
     def kinds(self) -> tuple[LayerKind, ...]:
@@ -84,6 +109,8 @@ class Tokens(Record):
     image_start: int | None = None
     image_end: int | None = None
     template_names: dict[str, str]
+    # Whether the tokenizer puts `bos_token` before a plain text.
+    starts_text: bool = True
 
 
 class Denoising(Record):

@@ -38,9 +38,9 @@ backbone = onnxruntime.InferenceSession("backbone.onnx", options, ["CPUExecution
 ```
 """,
     "cuda": """\
-Each of those operators has a standard-ONNX body in the graph, so no library is needed. The
-graphs compute in bf16, need the CUDA provider, and take the table in `embedding.weights` as
-their input `table`.
+Each of those operators has a standard-ONNX body in the graph, so no library is needed, except for
+a hybrid's `DeltaNet`. The graphs compute in bf16, need the CUDA provider, and take the table in
+`embedding.weights` as their input `table`.
 
 ```python
 import onnxruntime

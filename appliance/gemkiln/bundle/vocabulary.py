@@ -7,9 +7,15 @@ from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer, decoders
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level tokenizer spells a visible byte as itself, and the others from U+0100 on, in order.
+HIDDEN_BYTES = (*range(33), *range(127, 161), 173)
+LETTER_BYTES = {
+    chr(256 + HIDDEN_BYTES.index(byte) if byte in HIDDEN_BYTES else byte): bytes([byte])
+    for byte in range(256)
+}
 # A long text is tokenised in pieces, and each is checked against the end of the one before it.
 PIECE_CHARACTERS, OVERLAP_TOKENS, CHECKED_TOKENS = 8192, 64, 16
 # Up to this length, holding the GIL costs less than handing it over.
@@ -22,10 +28,15 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 class Vocabulary:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, markers: Collection[str] = ()) -> None:
+        """Added tokens among `markers` count as special, even if the file says otherwise."""
         self._tokenizer = Tokenizer.from_file(str(path))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        if plain := [t.content for t in added if t.content in markers and not t.special]:
+            self._tokenizer.add_special_tokens([AddedToken(t, special=True) for t in plain])
+        self._is_byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
         self._tokenizer.encode_special_tokens = True
         self.markers = special_tokens(self._tokenizer)
         longest_first = sorted(self.markers, key=len, reverse=True)
@@ -71,7 +82,10 @@ class Vocabulary:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text: nothing for a marker, and maybe part of a character."""
-        byte = BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token_id) or "")
+        spelled = self._tokenizer.id_to_token(token_id) or ""
+        if self._is_byte_level and "\ufffd" in self._tokenizer.decode([token_id]):
+            return b"".join(LETTER_BYTES.get(letter) or letter.encode() for letter in spelled)
+        byte = BYTE_TOKEN.fullmatch(spelled)
         return bytes.fromhex(byte[1]) if byte else str(self._tokenizer.decode([token_id])).encode()
 
     def decode(self, token_ids: Iterable[int], ends: Collection[int]) -> str:

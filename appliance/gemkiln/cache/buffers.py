@@ -24,6 +24,10 @@ class CacheBuffers:
                 shape = (pages[layer.kind], *map(int, port.shape[1:]))
                 self.buffers[port.name] = engine.reserve(shape, self.element)
                 self._kinds[port.name] = layer.kind
+        for port in contract.recurrent_ports(text.delta_net):
+            shape = (pages[contract.RECURRENT], *map(int, port.shape[1:]))
+            self.buffers[port.name] = engine.reserve(shape, port.element)
+            self._kinds[port.name] = contract.RECURRENT
 
     def copy_page(self, kind: str, source: int, target: int) -> None:
         for name, buffer in self.buffers.items():

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Self
 
-from gemkiln.bundle.contract import NO_PAGE, PAGE_TOKENS
+from gemkiln.bundle.contract import NO_PAGE, PAGE_TOKENS, RECURRENT
 from gemkiln.bundle.model import TextModel
 from gemkiln.cache.pool import PagePool
+from gemkiln.cache.recurrent import RecurrentState
 from gemkiln.cache.sequence import SequenceState
 
 # Sliding layers hold this much beyond the window, so that a remembered prompt also serves one that
@@ -21,7 +22,9 @@ def windows_of(text: TextModel) -> Windows:
 
 
 def empty_sequence(pool: PagePool, windows: Windows) -> SequenceState:
-    return SequenceState({kind: PagedKeys(pool, kind, window) for kind, window in windows.items()})
+    keys = {kind: PagedKeys(pool, kind, window) for kind, window in windows.items()}
+    recurrent = {RECURRENT: RecurrentState(pool)} if RECURRENT in pool.sizes else {}
+    return SequenceState({**keys, **recurrent})
 
 
 def most_pages(window: int | None, length: int, step: int = 0) -> int:

@@ -27,6 +27,8 @@ class Markers:
     call_close: str
     # What stands on both sides of a string in a call, if anything does.
     string_quote: str | None
+    # Whether line breaks stand around thoughts and calls, which are no part of any text.
+    padded: bool = False
     # Every special token of the format, those above included.
     all: tuple[str, ...]
 
@@ -62,6 +64,17 @@ class ChatFormat(ABC):
 
     def token(self, marker: str | None) -> int | None:
         return self.vocabulary.markers.get(marker or "")
+
+    @property
+    def can_think(self) -> bool:
+        return bool(self.thought_opening())
+
+    @property
+    def can_call(self) -> bool:
+        return self.token(self.markers.call_open) is not None
+
+    def require_abilities(self, *, thinking: bool, tools: bool) -> None:  # noqa: B027
+        """Refuses what the template would drop without a word."""
 
     def ending(self, model: Model) -> Model:
         """The model with this format's end markers among its end tokens. Fine-tunes often list
@@ -104,6 +117,16 @@ class ChatFormat(ABC):
         last = next((token for token in reversed(prompt) if token in (opening, closing)), None)
         return last is not None and last == opening
 
+    def ends_after_thought(self, prompt: Sequence[int]) -> bool:
+        """Whether the template has closed a thought itself, as Qwen's does with thinking off."""
+        ending = self.thought_closing()[-1 - len(self._padding("\n\n")) :]
+        return bool(ending) and list(prompt[-len(ending) :]) == ending
+
+    def thought_closing(self) -> list[int]:
+        """The tokens between a thought and the answer."""
+        closing = self.token(self.markers.thought_close)
+        return [] if closing is None else [*self._padding("\n"), closing, *self._padding("\n\n")]
+
     def thought_opening(self) -> list[int]:
         """The tokens that begin a thought. None do if the tokenizer cannot mark one."""
         opening, closing = map(self.token, (self.markers.thought_open, self.markers.thought_close))
@@ -121,3 +144,6 @@ class ChatFormat(ABC):
         starts = [position for position, token in enumerate(prompt) if token == turn]
         is_system = len(starts) > 1 and prompt[starts[0] + 1 :][: len(label)] == label
         return starts[1] if is_system else 0
+
+    def _padding(self, breaks: str) -> list[int]:
+        return self.vocabulary.encode_text(breaks) if self.markers.padded else []

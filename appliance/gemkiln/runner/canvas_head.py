@@ -15,11 +15,9 @@ from gemkiln.bundle.manifest import EMBEDDING_FILE, HEAD_FILE
 from gemkiln.runner.segments import Labels, Samples, Sampling
 
 
-def mapped_table(bundle: Bundle) -> NDArray[Any]:
+def mapped_table(bundle: Bundle, name: str = EMBEDDING_FILE) -> NDArray[Any]:
     text, dtype = bundle.model.text, DTYPES[bundle.embedding_element]
-    return np.memmap(
-        bundle.folder / EMBEDDING_FILE, dtype, "r", shape=(text.vocabulary, text.width)
-    )
+    return np.memmap(bundle.folder / name, dtype, "r", shape=(text.vocabulary, text.width))
 
 
 class CanvasHead:

@@ -11,8 +11,9 @@ from gemkiln.backends.runtime_graphs import small_graph
 from gemkiln.backends.tensors import Tensor, Tensors, host_rows
 from gemkiln.bundle import contract
 from gemkiln.bundle.folder import Bundle
-from gemkiln.bundle.manifest import NEXT_TOKEN_FILE, SCREEN_FILE
+from gemkiln.bundle.manifest import HEAD_TABLE_FILE, NEXT_TOKEN_FILE, SCREEN_FILE
 from gemkiln.runner import noise
+from gemkiln.runner.canvas_head import mapped_table
 from gemkiln.runner.segments import DrawSettings
 
 # Denoising counts its steps from 1, which leaves this noise to left-to-right draws.
@@ -49,6 +50,8 @@ class NextTokenHead:
         self._screened_graph: Graph | None = None
         if NEXT_TOKEN_FILE in bundle.manifest.files:
             self._graph = engine.open(bundle.folder / NEXT_TOKEN_FILE, self._signature, shared)
+        if HEAD_TABLE_FILE in bundle.manifest.files:
+            self._shared["table"] = engine.kept(mapped_table(bundle, HEAD_TABLE_FILE))
         if SCREEN_FILE in bundle.manifest.files:
             shape = tuple(map(int, contract.screen_port(self._text).shape))
             screen = np.memmap(bundle.folder / SCREEN_FILE, np.uint8, "r", shape=shape)

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemkiln.bundle import contract
-from gemkiln.bundle.contract import NO_PAGE, RowKind
+from gemkiln.bundle.contract import NO_PAGE, Passage, RowKind
 from gemkiln.bundle.model import LayerKind, TextModel
+from gemkiln.cache.recurrent import RecurrentState
 from gemkiln.cache.sequence import SequenceState
 from gemkiln.runner.segments import CanvasPass, Chunk, Rows
 
@@ -24,7 +25,16 @@ def pack_rows(segments: Sequence[Rows], text: TextModel) -> RowData:
     packed = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     for kind in text.kinds:
         packed[contract.page_table(kind)] = stack_tables([s.sequence for s in segments], kind)
+    if text.delta_net:
+        packed["passages"] = np.array([*map(_passage, segments, first_rows(segments))], np.int32)
     return packed
+
+
+def _passage(chunk: Rows, first_row: int) -> Passage:
+    state = chunk.sequence.parts[contract.RECURRENT]
+    assert isinstance(chunk, Chunk)
+    assert isinstance(state, RecurrentState)
+    return state.passage(chunk.start, first_row, len(chunk.ids), is_round=chunk.is_round)
 
 
 def stack_tables(sequences: Sequence[SequenceState], kind: LayerKind) -> NDArray[np.int32]:

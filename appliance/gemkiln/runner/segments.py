@@ -23,6 +23,8 @@ class Chunk:
     wants_logits: bool = False
     # Only the last row's final state is read, so the last layer may skip the others.
     last_only: bool = False
+    # Its rows are a round's token and drafts.
+    is_round: bool = False
 
     @property
     def written_end(self) -> int:

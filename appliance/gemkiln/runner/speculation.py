@@ -62,7 +62,7 @@ class Speculation:
         for round_, masks in self._masks.items():
             del drafts[round_][len(masks) - 1 :]  # forbidden, so not worth a row
         return [
-            Chunk(s.sequence, s.start, np.array([s.token, *drafts[s]], np.int32))
+            Chunk(s.sequence, s.start, np.array([s.token, *drafts[s]], np.int32), is_round=True)
             if isinstance(s, Round)
             else s
             for s in segments

@@ -76,7 +76,7 @@ void reduce(const Machine& machine, const LowRankUpdate& update, const Slots& sl
 
 // `unrounded`, unless it is null, gets a copy of `inner` in fp32.
 void expand(const Machine& machine, const Activations& input, const LowRankUpdate& update,
-            const Slots& slots, int blocks, const Activations& inner, float* unrounded) {
+            const Slots& slots, int blocks, bool silu, const Activations& inner, float* unrounded) {
   const int groups = slots.groups.size();
   machine.parallel(groups * blocks, [&](int task) {
     const auto gate_panel = [&](int of_task) {
@@ -89,7 +89,7 @@ void expand(const Machine& machine, const Activations& input, const LowRankUpdat
     input.multiply(rows, group.count, gate_panel(task) + 1, gate_panel(task + 1), up);
     update.add(group.first, group.count, gate_panel(task), gate);
     update.add(group.first, group.count, gate_panel(task) + 1, up);
-    machine.kernels.geglu(gate, up, group.count * kPanel);
+    (silu ? machine.kernels.swiglu : machine.kernels.geglu)(gate, up, group.count * kPanel);
     for (int i = 0; unrounded && i < group.count; ++i) {
       const size_t block = size_t(group.first + i) * blocks + task % blocks;
       std::copy_n(gate + i * kPanel, kPanel, unrounded + block * kBlock);
@@ -194,7 +194,7 @@ void mix_experts(const Machine& machine, const float* x, int rows, int width,
   float* unrounded = down ? unrounded_scratch.take<float>(choices.size() * depth) : nullptr;
   reduce(machine, gate_up, slots, width,
          [&](int slot) { return x + size_t(slots.rows[slot]) * width; });
-  expand(machine, input, gate_up, slots, weights.down.blocks, inner, unrounded);
+  expand(machine, input, gate_up, slots, weights.down.blocks, weights.silu, inner, unrounded);
   reduce(machine, down, slots, depth, [&](int slot) { return unrounded + slot * depth; });
   const auto whole = [](const Choice& choice) { return choice.weight == 1; };
   if (weights.experts == 1 && !down && std::ranges::all_of(choices, whole)) {

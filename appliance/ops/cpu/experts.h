@@ -24,6 +24,7 @@ struct ExpertWeights {
   int experts;
   LowRank gate_up_adapter = {};
   LowRank down_adapter = {};
+  bool silu = false;  // the gate's function, in place of GELU
 };
 
 // out[row] = the weighted sum of down(gelu(gate(x)) * up(x)) over the row's top_k choices.

@@ -33,7 +33,11 @@ void split_heads(const Machine& machine, const HeadInputs& in, int rows, const H
     float* sines = cosines + angles;
     const auto prepare = [&](const float* x, int heads, const float* weight, float* out) {
       for (int head = 0; head < heads; ++head, x += shape.size, out += shape.size) {
-        machine.kernels.rms_norm(x, weight, shape.size, in.epsilon, out);
+        if (in.normed == Normed::kAll || (weight && in.normed == Normed::kQueriesAndKeys)) {
+          machine.kernels.rms_norm(x, weight, shape.size, in.epsilon, out);
+        } else {
+          for (int i = 0; i < shape.size; ++i) out[i] = weight ? x[i] * weight[i] : x[i];
+        }
         if (weight) rotate(out, shape.size, rotation, cosines, sines);
       }
     };

@@ -20,12 +20,16 @@ struct Rotation {
   int pairs;
 };
 
+// Which heads are normed. The others are only multiplied by their weight, if they have one.
+enum class Normed { kAll, kQueriesAndKeys, kNone };
+
 struct HeadInputs {
   const float* projected;  // [rows][queries, keys, and values if has_values]
   bool has_values;         // otherwise values are the keys before their norm and rotation
   const float* query_weight;
   const float* key_weight;
   float epsilon;
+  Normed normed = Normed::kAll;
 };
 
 void split_heads(const Machine& machine, const HeadInputs& in, int rows, const HeadShape& shape,

@@ -1,6 +1,7 @@
 // What the host and the kernels agree on: arguments, block sizes and shared memory.
 #pragma once
 
+#include "cpu/delta_arguments.h"
 #include "simd/kernels.h"
 
 namespace gemkiln::cuda {
@@ -203,6 +204,17 @@ struct MixTiles {
   };
 };
 
+using gemkiln::DeltaNet;
+
+// The largest key or value head of a DeltaNet, and the threads of its block.
+inline constexpr int kDeltaSize = 128;
+
+struct DeltaState {
+  float state[kDeltaSize][kDeltaSize];
+  float query[kDeltaSize], key[kDeltaSize];
+  uint32_t exchange[kDeltaSize / kWarp][1];
+};
+
 // X(name, arguments, threads, bytes of shared memory)
 #define GEMKILN_CUDA_KERNELS(X)                                           \
   X(store_rows, Attention, 256, 0)                                        \
@@ -217,6 +229,7 @@ struct MixTiles {
   X(norm_heads, NormHeads, kRowThreads, 0)                                \
   X(open_gates, GatedGelu, kRowThreads, 0)                                \
   X(route_rows, Route, kRowThreads, 0)                                    \
+  X(delta_heads, DeltaNet, kDeltaSize, sizeof(DeltaState))                \
   X(find_floors, PlannedSoftEmbedding, kDrawBlock, sizeof(TailExchange))  \
   X(list_tokens, PlannedSoftEmbedding, kDrawBlock, sizeof(TailExchange))  \
   X(mix_tokens, PlannedSoftEmbedding, kTileThreads, sizeof(MixTiles))

@@ -50,7 +50,7 @@ if(nvcc)
   add_custom_command(
     OUTPUT ${fatbin}
     COMMAND ${nvcc} --options-file ${nvcc_options} --threads 2 -I. cuda/kernels.cu -o ${fatbin}
-    DEPENDS ${kernel_sources} ${nvcc_options} cuda/arguments.h cpu/noise.h
+    DEPENDS ${kernel_sources} ${nvcc_options} cuda/arguments.h cpu/noise.h cpu/delta_arguments.h
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     VERBATIM)
   set_property(SOURCE cuda/fatbin.cc APPEND PROPERTY COMPILE_DEFINITIONS GEMKILN_FATBIN="${fatbin}")

@@ -1,5 +1,6 @@
 // The entry points that cuda/arguments.h lists.
 #include "cuda/attention.cuh"
+#include "cuda/delta_net.cuh"
 #include "cuda/distribution.cuh"
 #include "cuda/rows.cuh"
 #include "cuda/soft_embedding.cuh"
@@ -43,6 +44,8 @@ __global__ void norm_heads(const NormHeads h) { norm_head(h, thread_in_grid() / 
 __global__ void open_gates(const GatedGelu g) { open_gate(g, thread_in_grid()); }
 
 __global__ void route_rows(const Route r) { route_row(r, thread_in_grid() / kWarp); }
+
+__global__ void __launch_bounds__(kDeltaSize) delta_heads(const DeltaNet n) { DeltaBlock(n).run(); }
 
 __global__ void __launch_bounds__(kDrawBlock) find_floors(const PlannedSoftEmbedding s) {
   find_floor(s, blockIdx.x);

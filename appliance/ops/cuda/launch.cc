@@ -120,6 +120,13 @@ void route(const Stream& stream, const Route& r) {
   stream.launch(kernel::route_rows, for_threads(size_t(r.rows) * kWarp), r);
 }
 
+void delta_net(const Stream& stream, const DeltaNet& net) {
+  if (std::max(net.key_size, net.value_size) > kDeltaSize) {
+    throw std::invalid_argument("a DeltaNet's heads can have at most 128 dimensions");
+  }
+  stream.launch(kernel::delta_heads, {net.value_heads, net.sequences}, net);
+}
+
 void embed_softly(const Stream& stream, const SoftEmbedding& s, const Allocate& allocate) {
   check_vocabulary(s.tokens);
   if (s.rows == 0) return;

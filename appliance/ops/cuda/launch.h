@@ -25,6 +25,8 @@ void add_norm(const Stream& stream, const AddNorm& arguments);
 void norm_heads(const Stream& stream, const NormHeads& arguments);
 void gated_gelu(const Stream& stream, const GatedGelu& arguments);
 void route(const Stream& stream, const Route& arguments);
+// A passage that does not fit is skipped, since only the device can read it.
+void delta_net(const Stream& stream, const DeltaNet& arguments);
 // Allocates once, about as much as the probabilities take.
 void embed_softly(const Stream& stream, const SoftEmbedding& arguments, const Allocate& allocate);
 

@@ -5,8 +5,8 @@
 namespace gemkiln::ort {
 namespace {
 
-Compute create_split_heads(const Attributes& attributes) {
-  return [heads = attributes.integer("heads"), kv_heads = attributes.integer("kv_heads"),
+Compute split_heads_with(const Attributes& attributes, Normed normed) {
+  return [normed, heads = attributes.integer("heads"), kv_heads = attributes.integer("kv_heads"),
           epsilon = attributes.real("epsilon")](const Call& call) {
     const Tensor projected = call.input(0, {kAnySize, kAnySize});
     const Tensor query_weight = call.input(1, {kAnySize});
@@ -20,13 +20,26 @@ Compute create_split_heads(const Attributes& attributes) {
     const bool has_values = projected.size(1) == (heads + 2 * kv_heads) * size;
     require(has_values || projected.size(1) == (heads + kv_heads) * size,
             "the projection's width does not match the heads");
-    const HeadInputs inputs{projected.as<float>(), has_values, query_weight.as<float>(),
-                            call.input(2, {size}).as<float>(), epsilon};
+    const HeadInputs inputs{projected.as<float>(),
+                            has_values,
+                            query_weight.as<float>(),
+                            call.input(2, {size}).as<float>(),
+                            epsilon,
+                            normed};
     split_heads(call.machine, inputs, rows, {heads, kv_heads, size}, rotation,
                 call.output<float>(0, {rows, heads, size}),
                 call.output<float>(1, {rows, kv_heads, size}),
                 call.output<float>(2, {rows, kv_heads, size}));
   };
+}
+
+Compute create_split_heads(const Attributes& attributes) {
+  return split_heads_with(attributes, Normed::kAll);
+}
+
+Compute create_turn_heads(const Attributes& attributes) {
+  const bool normed = attributes.integer("normed");
+  return split_heads_with(attributes, normed ? Normed::kQueriesAndKeys : Normed::kNone);
 }
 
 // The runtime binds a cache's input and output to one buffer; any other caller gets a copy.
@@ -128,6 +141,10 @@ std::vector<Operator> attention_operators() {
            {kFloat, kFloat, kFloat, kInt32, kFloat},
            {kFloat, kFloat, kFloat},
            create_split_heads},
+          {"TurnHeads",
+           {kFloat, kFloat, kFloat, kInt32, kFloat},
+           {kFloat, kFloat, kFloat},
+           create_turn_heads},
           attention_operator<float>(kFloat),
           attention_operator<Bf16>(kBf16),
           attention_operator<int8_t>(kInt8),

@@ -79,6 +79,8 @@ struct Operator {
 std::vector<Operator> attention_operators();
 std::vector<Operator> matrix_operators();
 std::vector<Operator> head_operators();
+std::vector<Operator> hybrid_operators();
+Operator cuda_delta_net_operator();
 // None if the library was built without their kernels.
 std::vector<Operator> cuda_operators();
 

@@ -242,7 +242,8 @@ std::vector<Operator> cuda_operators() {
           {"NormHeads", std::vector(7, kBf16), std::vector(3, kBf16), create_norm_heads},
           {"GatedGelu", {kBf16, kBf16}, {kBf16}, create_gated_gelu},
           {"Route", {kFloat}, {kBf16, kInt32}, create_route},
-          {"SoftEmbedding", {kBf16, kBf16}, {kBf16}, create_soft_embedding}};
+          {"SoftEmbedding", {kBf16, kBf16}, {kBf16}, create_soft_embedding},
+          cuda_delta_net_operator()};
 }
 
 }  // namespace gemkiln::ort

@@ -45,12 +45,13 @@ LowRank low_rank(const Call& call, size_t first, int rows, int experts, const Ma
 
 // `adapter` is the index of the first of an adapter's inputs, or 0 if there is none.
 void run_experts(const Call& call, const Tensor& x, int experts, const std::vector<Choice>& choices,
-                 int top_k, size_t adapter) {
+                 int top_k, size_t adapter, bool silu = false) {
   const int rows = x.size(0), width = x.size(1);
   const Tensor down = call.input(2, {experts, divide_up(width, kPanel), kAnySize, kAnySize});
   const Tensor gate_up =
       call.input(1, {experts, 2 * down.size(2), divide_up(width, kBlock), kAnySize});
   ExpertWeights weights{as_matrix(gate_up), as_matrix(down), experts};
+  weights.silu = silu;
   if (adapter) {
     weights.gate_up_adapter = low_rank(call, adapter, rows, experts, weights.gate_up);
     weights.down_adapter = low_rank(call, adapter + 3, rows, experts, weights.down);
@@ -59,11 +60,11 @@ void run_experts(const Call& call, const Tensor& x, int experts, const std::vect
               call.output<float>(0, x.shape));
 }
 
-template <bool Adapted>
+template <bool Adapted, bool Silu = false>
 Compute create_gated_mlp(const Attributes&) {
   return [](const Call& call) {
     const Tensor x = call.input(0, {kAnySize, kAnySize});
-    run_experts(call, x, 1, std::vector<Choice>(x.size(0), {0, 1}), 1, Adapted ? 3 : 0);
+    run_experts(call, x, 1, std::vector<Choice>(x.size(0), {0, 1}), 1, Adapted ? 3 : 0, Silu);
   };
 }
 
@@ -103,6 +104,7 @@ std::vector<Operator> matrix_operators() {
   return {
       {"Linear", {kFloat, kAny}, {kFloat}, create_linear},
       {"GatedMlp", {kFloat, kAny, kAny}, {kFloat}, create_gated_mlp<false>},
+      {"SwigluMlp", {kFloat, kAny, kAny}, {kFloat}, create_gated_mlp<false, true>},
       {"AdaptedMlp",
        {kFloat, kAny, kAny, kAny, kFloat, kAny, kAny, kFloat, kAny},
        {kFloat},

@@ -100,7 +100,8 @@ Choice read_choice(const Api& api, const SessionOptions* options) {
 std::vector<Operator> chosen_operators(const Choice& choice) {
   std::vector<Operator> chosen;
   if (!choice) {
-    for (const auto& family : {attention_operators(), matrix_operators(), head_operators()}) {
+    for (const auto& family :
+         {attention_operators(), matrix_operators(), head_operators(), hybrid_operators()}) {
       chosen.insert(chosen.end(), family.begin(), family.end());
     }
     return chosen;

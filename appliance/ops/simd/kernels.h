@@ -160,6 +160,7 @@ struct Kernels {
   CopyPanel<float>* copy_panel_f32;
   CopyPanel<Bf16>* copy_panel_bf16;
   void (*geglu)(float* gate, const float* up, size_t n);
+  void (*swiglu)(float* gate, const float* up, size_t n);
   void (*soft_cap)(float* x, size_t n, float cap);
   void (*scale)(float* x, size_t n, float factor);
   // out = x / sqrt(mean(x^2) + epsilon) * weight; the weight may be null.

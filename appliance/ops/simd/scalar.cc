@@ -115,6 +115,10 @@ void geglu(float* gate, const float* up, size_t n) {
   }
 }
 
+void swiglu(float* gate, const float* up, size_t n) {
+  for (size_t i = 0; i < n; ++i) gate[i] = gate[i] / (1 + std::exp(-gate[i])) * up[i];
+}
+
 void soft_cap(float* x, size_t n, float cap) {
   for (size_t i = 0; i < n; ++i) x[i] = cap * std::tanh(x[i] / cap);
 }
@@ -206,6 +210,7 @@ Kernels scalar_kernels() {
           .copy_panel_f32 = copy_panel<float>,
           .copy_panel_bf16 = copy_panel<Bf16>,
           .geglu = geglu,
+          .swiglu = swiglu,
           .soft_cap = soft_cap,
           .scale = scale,
           .rms_norm = rms_norm,

@@ -247,6 +247,7 @@ inline Kernels vector_kernels(const char* name) {
           .copy_panel_f32 = copy_panel<float>,
           .copy_panel_bf16 = copy_panel<Bf16>,
           .geglu = geglu,
+          .swiglu = swiglu,
           .soft_cap = soft_cap,
           .scale = scale,
           .rms_norm = rms_norm,

@@ -167,6 +167,13 @@ void geglu(float* gate, const float* up, size_t n) {
   });
 }
 
+void swiglu(float* gate, const float* up, size_t n) {
+  for_each_vector(n, [&](size_t i, auto lanes) {
+    const Vec x = lanes.read(gate + i);
+    lanes.write(gate + i, x / (1 + exponential(-x)) * lanes.read(up + i));
+  });
+}
+
 void soft_cap(float* x, size_t n, float cap) {
   for_each_vector(n, [&](size_t i, auto lanes) {
     lanes.write(x + i, cap - 2 * cap / (1 + exponential(lanes.read(x + i) * (2 / cap))));

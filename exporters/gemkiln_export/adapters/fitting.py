@@ -99,6 +99,11 @@ def common_name(names: Names, name: str) -> tuple[str, Kinds] | None:
 
 def fit(adapter: Adapter, model: Model) -> dict[str, AdaptedWeight]:
     """Every matrix of the model by its common name. Raises if an update has no place among them."""
+    if not family_of(model).takes_adapters:
+        raise ExportError(
+            f"gemkiln takes no adapter for a {model.architecture} model. Merge it into "
+            "its base with PEFT's merge_and_unload, and export that."
+        )
     weights = {name: AdaptedWeight(shape, {}) for name, shape in _shapes(model).items()}
     names = family_of(model).names(model, [update.target for update in adapter.updates])
     for update in adapter.updates:

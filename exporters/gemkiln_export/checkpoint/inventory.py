@@ -23,6 +23,11 @@ class Tensor:
     shape: tuple[int, ...]
     is_bf16: bool
 
+    @property
+    def stored(self) -> "Tensor":
+        """The checkpoint's own tensor that `read` reads."""
+        return self
+
     def read(self, rows: slice = ALL_ROWS) -> NDArray[np.float32]:
         values = self.source.read(self.name, rows).astype(np.float32, copy=False)
         if not (np.isfinite(values.min()) and np.isfinite(values.max())):
@@ -51,7 +56,8 @@ class Inventory:
         self.names = names
         self._stored_as: dict[str, list[str]] = {}
         for name in sorted(source.names(), key=lambda name: (name != names.original(name), name)):
-            self._stored_as.setdefault(names.original(name), []).append(name)
+            if not names.is_left_out(name):
+                self._stored_as.setdefault(names.original(name), []).append(name)
         self.taken: dict[str, Tensor] = {}
 
     def take(self, name: str, *shape: int, types: Sequence[str] = FLOAT_TYPES) -> Tensor:

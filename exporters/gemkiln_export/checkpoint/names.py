@@ -16,6 +16,8 @@ class Names:
     tower: str = ""
     projector: str = ""
     tied_head: bool = True
+    # The modules that a bundle goes without, by what a user would call them.
+    left_out: tuple[tuple[str, str], ...] = ()
 
     @property
     def embedding(self) -> str:
@@ -23,6 +25,9 @@ class Names:
 
     def is_vision(self, name: str) -> bool:
         return name.startswith(tuple(f"{part}." for part in (self.tower, self.projector) if part))
+
+    def is_left_out(self, name: str) -> bool:
+        return any(name.startswith(f"{module}.") for _, module in self.left_out)
 
     def original(self, name: str) -> str:
         """The name under which a weight that the encoder or head shares is normally stored."""

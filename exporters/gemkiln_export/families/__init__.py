@@ -7,8 +7,9 @@ from gemkiln.errors import ExportError
 from gemkiln_export.checkpoint.tensors import read_json
 from gemkiln_export.families.family import Family
 from gemkiln_export.families.gemma.family import Gemma
+from gemkiln_export.families.llama.family import Llama
 
-FAMILIES: tuple[Family, ...] = (Gemma(),)
+FAMILIES: tuple[Family, ...] = (Gemma(), Llama())
 
 
 def family_in(folder: Path, name: str) -> Family:

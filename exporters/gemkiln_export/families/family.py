@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import onnx_ir as ir
+from tokenizers import Tokenizer
 
 from gemkiln.bundle.manifest import Precision, Target
 from gemkiln.bundle.model import Architecture, Model
@@ -32,6 +33,7 @@ class Family(ABC):
     architectures: ClassVar[tuple[Architecture, ...]]
     # Published checkpoints, for errors to suggest.
     examples: ClassVar[tuple[str, ...]]
+    takes_adapters: ClassVar[bool] = True
 
     @abstractmethod
     def check_variant(self, fields: Mapping[str, Any], name: str) -> None:
@@ -40,6 +42,10 @@ class Family(ABC):
     @abstractmethod
     def describe(self, folder: Path, markers: Mapping[str, int], names: Mapping[str, str]) -> Model:
         """`markers` are the tokenizer's special tokens, and `names` those that a template uses."""
+
+    def with_chat(self, model: Model, tokenizer: Tokenizer, template: str, name: str) -> Model:
+        """With what its tokenizer and template tell. Refuses a chat format that gemkiln lacks."""
+        return model
 
     @abstractmethod
     def names(self, model: Model, stored: Collection[str]) -> Names:

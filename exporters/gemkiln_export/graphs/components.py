@@ -103,9 +103,11 @@ class Components(ABC):
         """
         return rows
 
-    def embedded(self, table: ir.ExternalTensor, ids: ir.Value) -> ir.Value:
+    def embedded(self, table: ir.ExternalTensor, ids: ir.Value, *, scaled: bool = True) -> ir.Value:
         rows = self.b.cast(self.b.op("Gather", self._embedding(table), ids), np.float32)
-        return self.narrowed(self.b.op("Mul", rows, table.shape.numpy()[1] ** 0.5))
+        return self.narrowed(
+            self.b.op("Mul", rows, table.shape.numpy()[1] ** 0.5) if scaled else rows
+        )
 
     def norm(self, x: ir.Value, name: str | None = None) -> ir.Value:
         """RMSNorm with the weight of the module `name`, or with none."""
@@ -113,14 +115,24 @@ class Components(ABC):
             return self.unweighted_norm(x, self._width)
         return self._scaled_norm(x, self.table(self.take(f"{name}.weight", self._width)))
 
+    def norm_by(self, x: ir.Value, weight: Tensor) -> ir.Value:
+        return self._scaled_norm(x, self.table(weight))
+
     def gated_mlp(
-        self, x: ir.Value, name: str, inner: int, suffix: str = "weight", *, bulk: bool = False
+        self,
+        x: ir.Value,
+        name: str,
+        inner: int,
+        suffix: str = "weight",
+        *,
+        bulk: bool = False,
+        silu: bool = False,
     ) -> ir.Value:
         """A `bulk` MLP holds most of a model that has no experts, and gets their precision."""
         gate = self.take(f"{name}.gate_proj.{suffix}", inner, self._width)
         up = self.take(f"{name}.up_proj.{suffix}", inner, self._width)
         down = self.take(f"{name}.down_proj.{suffix}", self._width, inner)
-        return self._gated_mlp(x, name, gate, up, down, bulk)
+        return self._gated_mlp(x, name, gate, up, down, bulk, silu)
 
     def experts(self, residual: ir.Value, layer: str, text: TextModel) -> Sequence[ir.Value]:
         """Returns the output, and the experts that each row chose."""
@@ -190,6 +202,22 @@ class Components(ABC):
         """An `exact` product is never quantised."""
 
     @abstractmethod
+    def plain_heads(
+        self,
+        x: ir.Value,
+        projections: Sequence[Tensor],
+        norms: Sequence[Tensor],
+        coordinates: ir.Value,
+        shape: Attention,
+    ) -> Sequence[ir.Value]:
+        """Turned queries and keys, and values with no norm. The first two have `norms`, which
+        hold the scale of the scores, or else none and the usual scale.
+        """
+
+    @abstractmethod
+    def sigmoid_gate(self, x: ir.Value, gates: ir.Value) -> ir.Value: ...
+
+    @abstractmethod
     def mean(self, x: ir.Value, count: int) -> ir.Value:
         """Over the middle axis of an fp32 [n, count, width]."""
 
@@ -217,7 +245,7 @@ class Components(ABC):
 
     @abstractmethod
     def _gated_mlp(
-        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool
+        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool, silu: bool
     ) -> ir.Value: ...
 
     @abstractmethod

@@ -33,6 +33,31 @@ class CpuComponents(Components):
         is_read = b.op("Less", b.inputs["writes"], np.int32(contract.WRITES_ONLY))
         return b.op("Mul", rows, b.op("CastLike", b.op("Unsqueeze", is_read, [1]), rows))
 
+    def plain_heads(
+        self,
+        x: ir.Value,
+        projections: Sequence[Tensor],
+        norms: Sequence[Tensor],
+        coordinates: ir.Value,
+        shape: Attention,
+    ) -> Sequence[ir.Value]:
+        ones = np.ones(shape.head_size, np.float32)
+        scales: list[Operand] = [ones * np.float32(shape.head_size**-0.5), ones]
+        return self.b.custom(
+            "TurnHeads",
+            self._stacked_linear(x, *projections),
+            *(map(self.table, norms) if norms else scales),
+            *(coordinates, frequencies(shape.rotary)),
+            outputs=3,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            epsilon=self._epsilon,
+            normed=int(bool(norms)),
+        )
+
+    def sigmoid_gate(self, x: ir.Value, gates: ir.Value) -> ir.Value:
+        return self.b.custom("SigmoidGate", x, gates)[0]
+
     def mean(self, x: ir.Value, count: int) -> ir.Value:
         return self.b.op("ReduceMean", x, [1], keepdims=0)
 
@@ -72,13 +97,13 @@ class CpuComponents(Components):
         return self.b.custom("Linear", x, weights, columns=outputs)[0]
 
     def _gated_mlp(
-        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool
+        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool, silu: bool
     ) -> ir.Value:
         form = (self._bulk_format if bulk else self._dense_format)(gate, up, down)
         expand = [lambda: pack_gated(gate.read(), up.read(), form, steps=joined_steps(gate, up))]
         contract = [lambda: pack(down.read(), form, steps=down.steps())]
         weights = self._geglu(name, form, gate.shape[0], (expand, [gate, up]), (contract, [down]))
-        return self.b.custom("GatedMlp", x, *weights)[0]
+        return self.b.custom("SwigluMlp" if silu else "GatedMlp", x, *weights)[0]
 
     def _experts(
         self, x: ir.Value, logits: ir.Value, weights: ExpertWeights, chosen: int

@@ -38,6 +38,30 @@ class CudaComponents(Components):
     def linear(self, x: ir.Value, tensor: Tensor, *, exact: bool = False) -> ir.Value:
         return self._product(x, tensor, None if exact else self._dense)
 
+    def plain_heads(
+        self,
+        x: ir.Value,
+        projections: Sequence[Tensor],
+        norms: Sequence[Tensor],
+        coordinates: ir.Value,
+        shape: Attention,
+    ) -> Sequence[ir.Value]:
+        b, size = self.b, shape.head_size
+        values = b.op("Reshape", self.linear(x, projections[2]), [0, -1, size])
+        if norms:
+            return [*self._heads(x, projections[:2], norms, coordinates, shape)[:2], values]
+
+        def turned(projection: Tensor) -> ir.Value:
+            heads = b.op("Reshape", self.linear(x, projection), [0, -1, 1, size])
+            heads = b.op("RotaryEmbedding", heads, *self._angles(coordinates, shape.rotary))
+            return b.op("Reshape", heads, [0, 0, size])
+
+        scale = np.array(size**-0.5, self.activations.dtype)
+        return [b.op("Mul", turned(projections[0]), scale), turned(projections[1]), values]
+
+    def sigmoid_gate(self, x: ir.Value, gates: ir.Value) -> ir.Value:
+        return self.b.op("Mul", x, self.b.op("Sigmoid", gates))
+
     def mean(self, x: ir.Value, count: int) -> ir.Value:
         shares = np.full((1, 1, count), 1 / count, np.float32)
         return self.b.op("Squeeze", self.b.op("MatMul", shares, x), [1])
@@ -55,11 +79,14 @@ class CudaComponents(Components):
         return self.b.op("Gemm", x, self.table(tensor, Format.FLOAT), transB=1)
 
     def _gated_mlp(
-        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool
+        self, x: ir.Value, name: str, gate: Tensor, up: Tensor, down: Tensor, bulk: bool, silu: bool
     ) -> ir.Value:
         form = Format.INT4 if bulk and self._precision == "q4" else self._dense
-        halves = (self._product(x, tensor, form) for tensor in (gate, up))
-        [opened] = self.b.call(cuda_row_bodies.gated_gelu_body, (), *halves)
+        gates, ups = (self._product(x, tensor, form) for tensor in (gate, up))
+        if silu:
+            opened = self.b.op("Mul", self.sigmoid_gate(gates, gates), ups)
+        else:
+            [opened] = self.b.call(cuda_row_bodies.gated_gelu_body, (), gates, ups)
         return self._product(opened, down, form)
 
     def _product(self, x: ir.Value, tensor: Tensor, form: Format | None) -> ir.Value:

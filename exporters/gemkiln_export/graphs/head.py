@@ -13,6 +13,7 @@ from gemkiln.bundle.model import TextModel
 from gemkiln_export.checkpoint.inventory import Tensor
 from gemkiln_export.graphs import cuda_sample_bodies as cuda
 from gemkiln_export.graphs.builder import ModelBuilder
+from gemkiln_export.graphs.components import add_table
 from gemkiln_export.graphs.cuda_products import has_fused_kernel, quantised_product
 from gemkiln_export.graphs.cuda_row_bodies import soft_embedding_body
 from gemkiln_export.graphs.sample_body import SETTINGS, sample_body
@@ -77,7 +78,8 @@ def build_cuda_next_token(
     if precision != "full" and has_fused_kernel(table.shape):
         narrow = quantised_product(b, b.inputs["hidden"], table, file, bits=8)
     else:
-        narrow = b.op("Gemm", b.inputs["hidden"], b.inputs["table"], transB=1)
+        own = None if text.tied_head else b.initializer(add_table(file, table, Format.BF16))
+        narrow = b.op("Gemm", b.inputs["hidden"], own or b.inputs["table"], transB=1)
     logits = b.cast(narrow, np.float32)
     if cap := float(text.soft_cap):
         logits = b.op("Mul", b.op("Tanh", b.op("Div", logits, cap)), cap)

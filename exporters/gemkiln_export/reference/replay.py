@@ -101,7 +101,7 @@ def _replay_left_to_right(model: Any, run: Recording, follower: RouteFollower) -
         with follower.following(layers, np.asarray(states.routes)) as own:
             hidden = language_model(torch.tensor([step.canvas]), cache=cache)[0][0]
         logits = model.lm_head(hidden)
-    if cap := text.final_logit_softcapping:
+    if cap := getattr(text, "final_logit_softcapping", None):
         logits = cap * torch.tanh(logits / cap)
     entropy, draft = np.array(_entropies(logits)), logits.argmax(1).numpy()
     return Outputs(entropy, draft, hidden.float().numpy(), own, _first_steps(run), follower.ties)

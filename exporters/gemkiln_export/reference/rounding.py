@@ -16,7 +16,10 @@ from gemkiln_export.weights.packing import BLOCK
 # From a weight's name and its values to the values that a replay uses.
 Rounding = Callable[[str, torch.Tensor], torch.Tensor]
 
-QUANTISED_PARTS = (".self_attn.", ".mlp.", ".self_conditioning.", ".experts.")
+QUANTISED_PARTS: tuple[str, ...] = (".self_attn.", ".mlp.", ".self_conditioning.", ".experts.")
+QUANTISED_PARTS += tuple(
+    f".linear_attn.{part}." for part in ("in_proj_qkv", "in_proj_z", "out_proj")
+)
 
 
 def plainly_rounded(

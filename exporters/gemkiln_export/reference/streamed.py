@@ -17,6 +17,8 @@ from transformers import (
     Gemma4ForCausalLM,
     Gemma4ForConditionalGeneration,
     Gemma4VisionConfig,
+    LlamaForCausalLM,
+    Qwen3_5ForCausalLM,
 )
 
 from gemkiln_export.checkpoint.folder import local_tensors
@@ -30,7 +32,10 @@ CLASSES: dict[str, Any] = {
     "diffusion_gemma": DiffusionGemmaForBlockDiffusion,
     "gemma4": Gemma4ForConditionalGeneration,
     "gemma4_text": Gemma4ForCausalLM,
+    "llama": LlamaForCausalLM,
+    "qwen3_5_text": Qwen3_5ForCausalLM,
 }
+READ_BY_A_PARENT = (".patch_embedder.", ".conv1d.")
 
 
 def unrounded(name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -60,6 +65,9 @@ def streamed_model(
     has_tower = any(map(names.is_vision, tensors.names()))
     if config.model_type == "diffusion_gemma" and config.vision_config is None:
         config.vision_config = Gemma4VisionConfig()  # the class needs one, though it never runs
+    if config.model_type == "qwen3_5":  # a bundle has its text model alone
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings
+        config = config.text_config
     with torch.device("meta"):
         model = CLASSES[config.model_type]._from_config(
             config, dtype=dtype, experts_implementation="eager"
@@ -88,7 +96,7 @@ def streamed_model(
             continue
         owner, _, attribute = name.rpartition(".")
         module, wrapper = modules[owner], model.get_submodule(owner)
-        if config.model_type == "gemma4_text":  # its weights may keep their multimodal names
+        if config.model_type.endswith("_text"):  # its weights may keep their multimodal names
             name = name.replace("model.", f"{names.text}.", 1)
         tensor = inventory.take(names.original(name), *placeholder.shape)
         delattr(module, attribute)
@@ -96,7 +104,7 @@ def streamed_model(
             setattr(module, attribute, table)
         elif owner.endswith(".experts") and wrapper is module:
             setattr(module, attribute, _Stack(partial(read, tensor)))
-        elif len(tensor.shape) == 1 or ".patch_embedder." in name:  # small, or read by a parent
+        elif len(tensor.shape) == 1 or any(part in name for part in READ_BY_A_PARENT):
             setattr(module, attribute, read(tensor))
         else:
             _load_while_running(wrapper, module, attribute, partial(read, tensor))

@@ -54,7 +54,8 @@ class WeightFile:
         offset, length = self.size, math.prod(shape) * dtype.itemsize
         padding = -length % ALIGNMENT
         padded = [*pieces, lambda: np.zeros(padding, np.uint8)]
-        self.regions.append(Region(self.name, offset, length + padding, padded, sources))
+        stored = [source.stored for source in sources]
+        self.regions.append(Region(self.name, offset, length + padding, padded, stored))
         self.size += length + padding
         element = ir.DataType.from_numpy(dtype)
         return ir.ExternalTensor(

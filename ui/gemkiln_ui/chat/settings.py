@@ -56,8 +56,10 @@ class Settings(BaseModel):
             options["draft_tokens"] = 0
         return options | {
             "mode": mode,
-            "thinking": self.thinking,
-            "tools": _parsed("tools", "The tools are", self.tools),
+            "thinking": self.thinking and appliance.can_think,
+            "tools": _parsed(
+                "tools", "The tools are", self.tools if appliance.can_call_tools else ""
+            ),
             "schema": _parsed("schema", "The schema is", self.answer_schema),
         }
 

@@ -49,12 +49,17 @@ def build_settings_panel(
 
     def for_model() -> tuple[Any, ...]:
         try:
-            denoises = "diffusion" in holder.appliance.modes
+            model = holder.appliance
+            denoises, abilities = (
+                "diffusion" in model.modes,
+                (model.can_think, model.can_call_tools),
+            )
         except GemkilnError:
-            denoises = True
+            denoises, abilities = True, (True, True)
         info = MODE_INFO if denoises else "This model writes left to right only."
         denoising = [gr.update(interactive=denoises) for _ in ("pace", *DENOISING)]
-        return gr.update(interactive=denoises, info=info), *denoising
+        chatting = [gr.update(interactive=able) for able in abilities]
+        return gr.update(interactive=denoises, info=info), *denoising, *chatting
 
     fragment(render("settings_heading"))
     controls = _controls()
@@ -68,7 +73,12 @@ def build_settings_panel(
     )
     values = f"({{...{json.dumps(defaults)}, ...window.gemkiln.settings()}})"
     show(fn=None, outputs=listed, js=f"() => {names}.map((name) => {values}[name])")
-    adapt(for_model, None, [controls[name] for name in ("mode", "pace", *DENOISING)], **PRIVATE)
+    adapt(
+        for_model,
+        None,
+        [controls[name] for name in ("mode", "pace", *DENOISING, "thinking", "tools")],
+        **PRIVATE,
+    )
 
 
 def _controls() -> dict[str, Any]:

@@ -31,7 +31,7 @@ class KernelChoice:
 
 
 def choose_kernels(
-    gpu: Gpu, precision: Precision, *, has_experts: bool, has_codes: bool
+    gpu: Gpu, precision: Precision, *, has_experts: bool, has_codes: bool, is_hybrid: bool = False
 ) -> KernelChoice:
     """`has_codes` asks for the 8-bit cache. Raises where nothing can stand in for what fails."""
     graphs = switch(GRAPHS_SWITCH) if is_set(GRAPHS_SWITCH) else None
@@ -40,6 +40,7 @@ def choose_kernels(
         selftest.experts_check(precision): has_experts,
         selftest.FUSED_PRODUCTS_CHECK: precision != "full",
         selftest.CODES_CHECK: has_codes and built,
+        selftest.DELTA_NET: is_hybrid and built,
         selftest.GRAPHS_CHECK: graphs is None and built,
     }
     faults = selftest.self_test(gpu, [*built, *filter(wanted.get, wanted)])
@@ -51,6 +52,11 @@ def choose_kernels(
             f"The 8-bit cache needs gemkiln's attention kernels, which are not in use or failed "
             f"their self-test on the {gpu.describe()}. Leave out cache_bits.",
             param="cache_bits",
+        )
+    if is_hybrid and (fault := faults.get(selftest.DELTA_NET, "gemkiln's kernels are not in use")):
+        raise GemkilnError(
+            f"This model needs the DeltaNet kernel, which cannot run on the {gpu.describe()}: "
+            f"{fault}. Run `gemkiln doctor`, or use a bundle for the CPU."
         )
     fused = _fuses_products(gpu, faults.get(selftest.FUSED_PRODUCTS_CHECK))
     if graphs and kernels != OPERATORS:

@@ -22,6 +22,8 @@ from gemkiln.paths import home
 CHECKS_FOLDER = Path(__file__).with_name("checks")
 # Beside these, each of our kernels has a check of its own name.
 CODES_CHECK, GRAPHS_CHECK = "8-bit-cache", "cuda-graphs"
+# This kernel has no standard-ONNX body, and only a hybrid needs it.
+DELTA_NET = "DeltaNet"
 FUSED_PRODUCTS_CHECK, PLAIN_PRODUCTS_CHECK = "fused-products", "plain-products"
 EXPERT_CHECKS: dict[Precision, str] = {
     "q4": "experts-q4",
@@ -36,8 +38,9 @@ Faults = dict[str, str | None]
 
 
 def built_kernels() -> tuple[str, ...]:
-    """Attention is listed once for each type of cache."""
-    return tuple(dict.fromkeys(library.listed_by_library("gemkiln_cuda_operator")))
+    """Those that have a body. The library lists attention once for each type of cache."""
+    listed = dict.fromkeys(library.listed_by_library("gemkiln_cuda_operator"))
+    return tuple(name for name in listed if name != DELTA_NET)
 
 
 def kernel_build() -> str:
@@ -53,7 +56,11 @@ def experts_check(precision: Precision) -> str:
 
 def all_checks() -> list[str]:
     stock = [FUSED_PRODUCTS_CHECK, PLAIN_PRODUCTS_CHECK, *EXPERT_CHECKS.values()]
-    return [*built_kernels(), CODES_CHECK, *stock, GRAPHS_CHECK] if built_kernels() else stock
+    return (
+        [*built_kernels(), DELTA_NET, CODES_CHECK, *stock, GRAPHS_CHECK]
+        if built_kernels()
+        else stock
+    )
 
 
 def self_test(gpu: Gpu, names: Sequence[str], *, anew: bool = False) -> Faults:

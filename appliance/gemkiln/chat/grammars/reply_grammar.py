@@ -58,9 +58,10 @@ def _calls(rules: CallRules, chat_format: ChatFormat, *, several: bool, bare: bo
     markers, token = chat_format.markers, chat_format.vocabulary.markers
     opening, closing = special(token[markers.call_open]), special(token[markers.call_close])
     rest = f"BLANKS? call BLANKS? {closing}?"
-    more = f"({opening} {rest})*" if several else ""
+    padding = "BLANKS? " * markers.padded
+    more = f"({padding}{opening} {rest})*" if several else ""
     return [
-        f"calls: {opening}{'?' * bare} {rest} {more}",
+        f"calls: {padding}{opening}{'?' * bare} {rest} {more}",
         f"BLANKS: /[ \\n]{{1,{MOST_BLANKS}}}/",
         *rules.lines,
     ]

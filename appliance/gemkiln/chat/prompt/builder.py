@@ -30,8 +30,9 @@ CHARACTERS_AROUND = 12
 class PromptBuilder:
     def __init__(self, bundle: Bundle) -> None:
         self._model = bundle.model
-        self.vocabulary = Vocabulary(bundle.folder / TOKENIZER_FILE)
-        self.chat_format = CHAT_FORMATS[bundle.model.chat_format](self.vocabulary)
+        chat_format = CHAT_FORMATS[bundle.model.chat_format]
+        self.vocabulary = Vocabulary(bundle.folder / TOKENIZER_FILE, chat_format.markers.all)
+        self.chat_format = chat_format(self.vocabulary)
         source = (bundle.folder / TEMPLATE_FILE).read_text(encoding="utf-8")
         self._template = ChatTemplate(source, bundle.model.tokens.template_names, self.chat_format)
 
@@ -77,6 +78,7 @@ class PromptBuilder:
         self, turns: Sequence[Turn], options: Options, context: int, work: Work, *, is_to_run: bool
     ) -> tuple[Prompt, PromptFiles]:
         """Its pictures have their sizes, and no pixels yet."""
+        self.chat_format.require_abilities(thinking=options.thinking, tools=bool(options.tools))
         files = PromptFiles(turns, self._sizing(options), work)
         begun = None
         if options.continue_final_message:
@@ -98,8 +100,7 @@ class PromptBuilder:
             )
             if begun:
                 rendered += begun_tokens(begun, rendered, self.chat_format, encoder)
-            prompt = self._with_pictures(rendered, files.pictures_in(kept))
-            return replace(prompt, dropped_messages=len(turns) - len(kept))
+            return self._with_pictures(rendered, files.pictures_in(kept))
 
         return fit_prompt(turns, of, options, context), files
 

@@ -27,8 +27,7 @@ def begun_tokens(
     """
     text, thought = "".join(map(str, reply.parts)), reply.details.get("reasoning_content", "")
     encode, opening = encoder.plain, chat_format.thought_opening()
-    closing = chat_format.token(chat_format.markers.thought_close)
-    if not opening or closing is None or prompt[-1] == closing or not (text or thought):
+    if not opening or chat_format.ends_after_thought(prompt) or not (text or thought):
         return list(encode(text))
     tokens = [*([] if chat_format.ends_in_thought(prompt) else opening), *encode(thought)]
-    return [*tokens, closing, *encode(text)] if text else tokens
+    return [*tokens, *chat_format.thought_closing(), *encode(text)] if text else tokens

@@ -36,9 +36,8 @@ def raw_ids(
         work.reserve(text_memory(len(content), context), "the prompt")
         ids = Encoder(vocabulary, work, context).with_markers(valid_text(content, "The prompt"))
         start = vocabulary.markers.get(model.tokens.template_names.get("bos_token", ""))
-        return (
-            [start, *ids] if prompt.add_start and start is not None and ids[:1] != [start] else ids
-        )
+        adds = prompt.add_start and model.tokens.starts_text
+        return [start, *ids] if adds and start is not None and ids[:1] != [start] else ids
     if isinstance(content, list | tuple) and all(
         isinstance(token, Integral) and 0 <= int(token) < size for token in content
     ):

@@ -28,6 +28,26 @@ class PlainText:
         return "text", ""
 
 
+class Padding:
+    """Drops the line breaks beside a marker. Others are held back until more text follows."""
+
+    def __init__(self, *, is_used: bool) -> None:
+        self._breaks, self._held, self._after_marker = "\n" * is_used, "", False
+
+    def push(self, text: str) -> str:
+        text = text.lstrip(self._breaks) if self._after_marker else self._held + text
+        kept = text.rstrip(self._breaks)
+        self._held, self._after_marker = text[len(kept) :], self._after_marker and not text
+        return kept
+
+    def mark(self) -> None:
+        self._held, self._after_marker = "", True
+
+    def release(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
 class ChannelSplitter:
     """With thinking off, a thought is held back: if the model never closes it, it is the answer."""
 
@@ -48,6 +68,7 @@ class ChannelSplitter:
             heeded += [markers.call_open, markers.call_close, markers.string_quote]
         self._heeded = {chat_format.token(marker): marker for marker in heeded}
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._padding = Padding(is_used=markers.padded)
         opened = chat_format.ends_in_thought(prompt)
         self._state: Literal["text", "label", "thought"] = "thought" if opened else "text"
         self._held = ""
@@ -60,16 +81,22 @@ class ChannelSplitter:
 
     def finish(self, *, cut_off: bool) -> Piece:
         """Bytes of an unfinished character are dropped, and so is a call that was cut off."""
-        return _joined([*map(self._take, self._bare_calls.release()), self._last_piece(cut_off)])
+        pieces = [*map(self._take, self._bare_calls.release())]
+        pieces += [self._route(breaks)] if (breaks := self._padding.release()) else []
+        return _joined([*pieces, self._last_piece(cut_off)])
 
     def _take(self, token: int) -> Piece:
         if marker := self._heeded.get(token):
             self._characters.reset()
+            self._padding.mark()
             return self._obey(marker)
         text = self._characters.decode(self._format.vocabulary.token_bytes(token))
         if self._call is not None:
             self._call[-1] += text
             return "text", ""
+        return self._route(self._padding.push(text))
+
+    def _route(self, text: str) -> Piece:
         if self._state == "text":
             return "text", text
         self._held += text

@@ -7,6 +7,7 @@ from typing import ClassVar
 from gemkiln.backends.cuda.engine import CudaEngine, WarmUps
 from gemkiln.backends.cuda.kernel_choice import ATTENTION, OPERATORS
 from gemkiln.backends.cuda.replay import MOST_CAPTURES, MOST_REPLAYED_ROWS
+from gemkiln.backends.cuda.selftest import DELTA_NET
 from gemkiln.backends.cuda.switches import tunes_experts
 from gemkiln.backends.engine import Engine
 from gemkiln.bundle import manifest as files
@@ -49,9 +50,8 @@ class CudaPlan(MemoryPlan):
     fused_products: bool = True
 
     def open_engine(self, threads: int) -> Engine:
-        return CudaEngine(
-            self.kernels, self.replayed, self.warm_ups, fused_products=self.fused_products
-        )
+        kernels = [*self.kernels, *([DELTA_NET] if self.model.text.delta_net else [])]
+        return CudaEngine(kernels, self.replayed, self.warm_ups, fused_products=self.fused_products)
 
     @property
     def cache_share(self) -> float:
@@ -145,6 +145,7 @@ class CudaPlan(MemoryPlan):
         return (
             2 * stack * tunes_experts()
             + BF16_BYTES * self.batch_rows * (experts + dense + 4 * heads)
+            + FLOAT_BYTES * self.delta_net_elements
             + ATTENTION_SCRATCH
         )
 

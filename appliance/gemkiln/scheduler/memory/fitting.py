@@ -80,7 +80,12 @@ def fitted_plan(
         return _preparing(plan, available, plan.total).fitted(available, context, slots)
     gpu, has_experts = cuda.find_gpu(), bool(bundle.model.text.experts)
     choose = partial(
-        choose_kernels, gpu, precision, has_experts=has_experts, has_codes=bool(cache_bits)
+        choose_kernels,
+        gpu,
+        precision,
+        has_experts=has_experts,
+        has_codes=bool(cache_bits),
+        is_hybrid=bool(bundle.model.text.delta_net),
     )
     # Asking for its memory would take such a GPU, and lock the self-test's process out.
     tested = choose() if gpu.exclusive else None

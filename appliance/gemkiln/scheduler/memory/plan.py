@@ -128,6 +128,7 @@ class MemoryPlan:
         heads = max((layer.heads + 2 * layer.kv_heads) * layer.head_size for layer in text.layers)
         inner = text.mlp_width + text.experts_per_token * text.expert_width
         backbone = self.batch_rows * (4 * text.width + 2 * heads + inner)
+        backbone += self.delta_net_elements
         # An update stands beside its product until they are added, and reads unrounded inputs.
         backbone += self.has_adapter * self.batch_rows * (2 * heads + inner)
         per_sampled_row = text.vocabulary + SOFT_EMBEDDING_SEGMENTS * text.width
@@ -162,6 +163,12 @@ class MemoryPlan:
     @property
     def model_total(self) -> int:
         return self.weights + self.cache + self.workspace
+
+    @property
+    def delta_net_elements(self) -> int:
+        """A DeltaNet layer's projections, their convolution, and its gates and output."""
+        net = self.model.text.delta_net
+        return 4 * net.channels * (self.batch_rows + contract.LOGGED_ROWS) if net else 0
 
     @property
     def total(self) -> int:
@@ -234,5 +241,7 @@ class MemoryPlan:
         for layer in self.model.text.layers:
             page_bytes[layer.kind] += contract.page_bytes(layer, self.cache_element)
         page_bytes |= self.blocks.page_bytes(self.cache_element) if self.blocks else {}
+        if net := self.model.text.delta_net:
+            page_bytes[contract.RECURRENT] = contract.recurrent_page_bytes(net)
         step = max(self.chunk_tokens, self.picture_rows, MOST_DRAFTS + 1)
         return PoolSizes(self.windows, page_bytes, self.context, self.slots, step)

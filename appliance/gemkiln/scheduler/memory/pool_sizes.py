@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
+from gemkiln.bundle.contract import RECURRENT
 from gemkiln.cache.paged_keys import Windows, most_pages
+from gemkiln.cache.recurrent import RUNNING_PAGES
 
 Pages = dict[str, int]
 
 # What a request is taken to hold, on average, when slots are counted.
 USUAL_TOKENS = 8192
+# Of a recurrent state, for each slot. A turn leaves one after its prompt and one after its reply.
+MOST_SNAPSHOTS = 6
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class PoolSizes:
         return {
             kind: most_pages(window, self.context, self.step) + 1
             for kind, window in self.windows.items()
-        }
+        } | self._recurrent(RUNNING_PAGES + 1)
 
     @property
     def usual(self) -> Pages:
@@ -39,7 +43,7 @@ class PoolSizes:
                 pages[kind] = max(pages[kind], self.slots * most_pages(None, tokens) + 1)
             else:
                 pages[kind] += (2 * self.slots - 1) * most_pages(window, self.context)
-        return pages
+        return pages | self._recurrent(self.slots * (RUNNING_PAGES + 1) + 2)
 
     @property
     def fullest(self) -> Pages:
@@ -50,7 +54,7 @@ class PoolSizes:
             pages[kind] = (
                 self.slots * (most_pages(window, self.context, self.step) + remembered) + 1
             )
-        return pages
+        return pages | self._recurrent(self.slots * (RUNNING_PAGES + MOST_SNAPSHOTS))
 
     @property
     def usual_bytes(self) -> int:
@@ -70,3 +74,7 @@ class PoolSizes:
                     k: n + (upper[k] - n) * (room - low) // (high - low) for k, n in lower.items()
                 }
         return self.fullest
+
+    def _recurrent(self, pages: int) -> Pages:
+        """A recurrent state has one size, however long its sequence."""
+        return {RECURRENT: pages} if RECURRENT in self.page_bytes else {}

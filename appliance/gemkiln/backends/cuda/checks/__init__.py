@@ -9,7 +9,7 @@ import numpy as np
 
 from gemkiln.backends.cpu.engine import CpuEngine
 from gemkiln.backends.cuda import selftest
-from gemkiln.backends.cuda.checks import attention, products, rows, sampling
+from gemkiln.backends.cuda.checks import attention, delta_net, products, rows, sampling
 from gemkiln.backends.cuda.checks.running import Comparisons
 from gemkiln.backends.cuda.engine import SMALL_GRAPHS, CudaEngine
 from gemkiln.backends.engine import Engine
@@ -26,6 +26,7 @@ CHECKS: dict[str, Check] = {
     "GatedGelu": rows.check_gated_gelu,
     "Route": rows.check_route,
     "SoftEmbedding": sampling.check_soft_embedding,
+    selftest.DELTA_NET: delta_net.check_delta_net,
     selftest.CODES_CHECK: attention.check_8_bit_cache,
     selftest.FUSED_PRODUCTS_CHECK: products.check_products,
     selftest.PLAIN_PRODUCTS_CHECK: products.check_products,
@@ -51,7 +52,7 @@ def fault_of(name: str) -> str | None:
 
 def _compared(name: str, *, replayed: bool = False) -> Comparisons:
     engine = CudaEngine(
-        selftest.built_kernels(),
+        [name] if name == selftest.DELTA_NET else selftest.built_kernels(),
         [SMALL_GRAPHS] * replayed,
         fused_products=name != selftest.PLAIN_PRODUCTS_CHECK,
     )

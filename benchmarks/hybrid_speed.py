@@ -1,0 +1,100 @@
+"""Times plain steps and rounds of 7 drafts at Qwen3.5-27B's widths, in turns with the bandwidth.
+
+    python -m benchmarks.hybrid_speed BUNDLE
+
+If BUNDLE does not exist, one at q4 with generated weights is written there first. Its vocabulary
+shrinks with its layers, so that the head keeps its share. Drafts cost nothing to make here, and are
+all accepted, which makes the replay of the recurrent state the longest that it can be.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.speed.peak import Peak
+from gemkiln import Appliance, RawPrompt
+from gemkiln.backends.library import instruction_set
+from gemkiln.backends.machine import usable_cores
+from gemkiln.bundle.folder import Bundle
+from gemkiln.bundle.manifest import BACKBONE_WEIGHTS_FILE, SCREEN_FILE
+from gemkiln.runner.drafters.lookup import LookupDrafter
+from gemkiln.runner.runner import Runner
+from gemkiln.runner.segments import Outcome, Round, Segment
+from gemkiln.scheduler.memory.plan import MemoryPlan
+from gemkiln_export.export import write_bundle
+from gemkiln_export.generated.checkpoint import generated_checkpoint
+from gemkiln_export.generated.hybrid import LAYERS, VOCABULARY, qwen_27b
+
+DRAFTS, ROUNDS, PROMPT_TOKENS = 7, 5, 64
+
+
+class Foresight(LookupDrafter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens: list[int] = []
+
+    def forecast(self, round_: Round) -> list[float]:
+        return [1.0] * round_.most_drafts
+
+    def propose(self, rounds: Sequence[tuple[Round, int]]) -> list[list[int]]:
+        return [self.tokens[round_.start + 1 :][:count] for round_, count in rounds]
+
+
+class TimedRunner(Runner):
+    starts: list[float]
+
+    def run(self, segments: Sequence[Segment]) -> list[Outcome]:
+        if isinstance(segments[0], Round):
+            self.starts.append(time.perf_counter())
+        return super().run(segments)
+
+
+class Timed(Appliance):
+    def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
+        self.runner, self.drafter = TimedRunner(bundle, plan, threads), Foresight()
+        self.runner.speculation.free_drafters[:] = [self.drafter]
+        return self.runner
+
+    def round_seconds(self, drafts: int) -> float:
+        """From one round's start to the next, with Python's share. Plain steps come first."""
+        self.runner.starts = []
+        prompt, tokens = RawPrompt(list(range(300, 300 + PROMPT_TOKENS))), ROUNDS * (DRAFTS + 1)
+        reply = self.chat(prompt, draft_tokens=drafts, max_tokens=tokens, seed=0, ignore_eos=True)
+        assert reply.stats.drafts.rounds == tokens // (drafts + 1)
+        self.drafter.tokens = [*reply.prompt_ids, *reply.token_ids]
+        return float(np.median(np.diff(self.runner.starts)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--layers", type=int, default=4, choices=range(4, LAYERS + 1, 4))
+    parser.add_argument("--turns", type=int, default=5, help="0 only writes the bundle")
+    given = parser.parse_args()
+    if not given.bundle.exists():
+        model = qwen_27b(given.layers, VOCABULARY * given.layers // LAYERS)
+        write_bundle(generated_checkpoint(model), given.bundle, "q4")
+    if not given.turns:
+        return
+    read = sum(
+        (given.bundle / name).stat().st_size for name in (BACKBONE_WEIGHTS_FILE, SCREEN_FILE)
+    )
+    peak, shares, costs = Peak(threads := usable_cores()), [], []
+    print(f"{read / 1e9:.2f} GB a step, {threads} threads, {instruction_set()}")
+    with Timed(given.bundle, "cpu", context=2048, slots=1) as timed:
+        for _ in range(given.turns):
+            [bandwidth] = peak()["memory"]
+            plain, drafted = timed.round_seconds(0), timed.round_seconds(DRAFTS)
+            shares.append(read / plain / bandwidth)
+            costs.append(drafted / plain)
+            print(f"{bandwidth / 1e9:.1f} GB/s; a step {plain:.3f} s; a round {drafted:.3f} s")
+    for name, values in (("Share of the bandwidth", shares), ("A round in plain steps", costs)):
+        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
+
+
+if __name__ == "__main__":
+    main()
