@@ -1,6 +1,6 @@
 """Times plain steps and rounds of 7 drafts at Qwen3.5-27B's widths, in turns with the bandwidth.
 
-    python -m benchmarks.hybrid_speed BUNDLE
+    python benchmarks/hybrid_speed.py BUNDLE
 
 If BUNDLE does not exist, one at q4 with generated weights is written there first. Its vocabulary
 shrinks with its layers, so that the head keeps its share. Drafts cost nothing to make here, and are
@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from speed.peak import Peak
 
-from benchmarks.speed.peak import Peak
 from gemkiln import Appliance, RawPrompt
 from gemkiln.backends.library import instruction_set
 from gemkiln.backends.machine import usable_cores

@@ -62,7 +62,7 @@ def check_fit(drafter: DrafterModel, name: str, target: TextModel) -> None:
                 f"The drafter {name} is made for a target whose {what} is {its}, and this "
                 f"model's is {due}. Use a drafter that was made for this model."
             )
-    last = len(target.layers) - 1
+    last = target.depth - 1
     for tap in drafter.taps if isinstance(drafter, BlockModel) else ():
         # Trainers disagree on whether the last layer's output is taken before the final norm.
         if not -1 <= tap < last:
@@ -78,7 +78,7 @@ def _expectations(drafter: DrafterModel, target: TextModel) -> Iterator[Expectat
     yield "width", width, target.width
     yield "vocabulary", drafter.vocabulary, target.vocabulary
     if isinstance(drafter, BlockModel):
-        yield "number of layers", drafter.target_layers or len(target.layers), len(target.layers)
+        yield "number of layers", drafter.target_layers or target.depth, target.depth
         return
     for layer in drafter.layers:
         if layer.kind not in target.kinds:

@@ -79,11 +79,13 @@ def _serve(appliance: Appliance) -> list[Reply]:
         appliance.read("A text", {"Is it?": ["yes", "no"]})
         appliance.fill("One [___] three [___]")
     photo = Image.new("RGB", (640, 480), "teal")
-    replies = [appliance.chat("What is this?", [photo], **mode) for mode in modes]
+    replies = [
+        appliance.chat("What is this?", [photo] * appliance.has_vision, **mode) for mode in modes
+    ]
     streams = [
         appliance.stream(
             "What is this?" + "!" * (100 * number),
-            [photo.resize((480, 300 + 60 * number))],
+            [photo.resize((480, 300 + 60 * number))] * appliance.has_vision,
             image_tokens=(1120, 70, 560, 1120)[number % 4],
             logprobs=number < 2,
             **modes[number % len(modes)],

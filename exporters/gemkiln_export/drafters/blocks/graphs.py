@@ -44,7 +44,9 @@ def build_blocks(
     block = components("drafter_block", blocks.block(drafter, text, cache, target))
     graphs = {
         BLOCK_CONTEXT_FILE: build_context(context, drafter),
-        BLOCK_GRAPH_FILE: build_block(block, drafter, embedding, text.width**0.5),
+        BLOCK_GRAPH_FILE: build_block(
+            block, drafter, embedding, text.width**0.5 if text.scaled_embedding else 1
+        ),
     }
     if drafter.has_head_graph:
         head = components("drafter_head", blocks.head(drafter, target))
