@@ -82,12 +82,12 @@ def details(tally: Tally, given: argparse.Namespace, bundle: Path) -> None:
 def against_the_peer(tally: Tally, given: argparse.Namespace, bundle: Path, small: Path) -> None:
     """These do not fit in memory together, so each turn loads its weights anew."""
     for _ in range(given.turns):
-        with worker(bundle, given.threads) as measure:
-            tally.take("q4", measure, "prefill", "tokens", "tokens")
+        with worker(small, given.threads) as measure:
+            tally.take("small", measure, "tokens", "tokens")
         if given.llama_bench:
             tally.add("peer", time_peer(given.llama_bench, given.gguf, given.threads))
-        with worker(small, given.threads) as measure:
-            tally.take("small", measure, "tokens", "tokens", "prefill")
+        with worker(bundle, given.threads) as measure:
+            tally.take("q4", measure, "prefill", "tokens", "tokens")
 
 
 def the_machine(tally: Tally, given: argparse.Namespace) -> None:
@@ -111,8 +111,8 @@ def main() -> None:
         bundle = bundles.write_bundle(Path(scratch, "q4"), given.layers, "q4", like=small)
         os.sync()  # or the disk's writes would slow the first turns
         against_the_baseline(tally, given, bundle)
-        details(tally, given, bundle)
         against_the_peer(tally, given, bundle, small)
+        details(tally, given, bundle)
     minutes = (time.perf_counter() - started) / 60
     print(f"{given.layers} layers, {given.threads} threads, {instruction_set()}, {minutes:.1f} min")
     print(*report.tables(tally.medians()), sep="\n")

@@ -13,7 +13,6 @@ PEER: list[Race] = [
     ("Left to right at `q4`", "q4.tokens.rate", "peer.tokens.rate", 1.05),
     ("Left to right at `q4-small`", "small.tokens.rate", "peer.tokens.rate", 1.4),
     ("Prefill at `q4`", "q4.prefill.rate", "peer.prefill.rate", 2.3),
-    ("Prefill at `q4-small`", "small.prefill.rate", "peer.prefill.rate", None),
 ]
 BASELINE: list[Race] = [
     (name, ours, f"baseline.{ours.partition('.')[2].removeprefix('auto_')}", target)
