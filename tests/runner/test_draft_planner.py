@@ -99,3 +99,13 @@ def test_confidence_counts_for_as_much_as_it_has_proved_true():
     for _ in range(10):
         planner.note_confidences(sequence, sure, accepted=0)
     assert planner.worth_checking(sequence, sure, 1, 0) == 1
+
+
+@pytest.mark.parametrize("accepted, least, most", [(7, 0.95, 1), (0, 0.7, 0.7)])
+def test_a_reply_starts_from_the_success_of_earlier_ones_and_not_from_their_failure(
+    accepted, least, most
+):
+    planner, earlier = DraftPlanner(), Sequence()
+    for _ in range(5):
+        planner.note_round(earlier, 7, accepted)
+    assert least <= planner.chance(Sequence()) <= most

@@ -105,12 +105,13 @@ class Times:
 class DraftPlanner:
     def __init__(self) -> None:
         self._acceptance: WeakKeyDictionary[SequenceState, Acceptance] = WeakKeyDictionary()
+        self._of_all_replies = Acceptance()
         self._trust: WeakKeyDictionary[SequenceState, Trust] = WeakKeyDictionary()
         self._times: defaultdict[int, Times] = defaultdict(Times)
 
     def chance(self, sequence: SequenceState) -> float:
         """That the next of the drafter's drafts is accepted."""
-        return self._acceptance.get(sequence, Acceptance()).chance
+        return self._acceptance_of(sequence).chance
 
     def best(
         self,
@@ -148,7 +149,9 @@ class DraftPlanner:
         self._times[rounds].blocks.append(seconds)
 
     def note_round(self, sequence: SequenceState, drafted: int, accepted: int) -> None:
-        self._acceptance.setdefault(sequence, Acceptance()).note(accepted, accepted < drafted)
+        self._acceptance_of(sequence).note(accepted, accepted < drafted)
+        if drafted:
+            self._of_all_replies.note(accepted, accepted < drafted)
 
     def note_batch(self, drafted: Sequence[int], seconds: float, free: bool = False) -> None:
         times = self._times[len(drafted)]
@@ -160,6 +163,13 @@ class DraftPlanner:
         else:
             times.plain.append(seconds)
             times.streak = min(times.streak, 0) - 1
+
+    def _acceptance_of(self, sequence: SequenceState) -> Acceptance:
+        """A reply starts from the recent ones' if that is above the usual. Otherwise a pass that
+        pays only at a high acceptance would seldom be tried in a short reply.
+        """
+        usual = max(USUAL_CHANCE, self._of_all_replies.chance)
+        return self._acceptance.setdefault(sequence, Acceptance(usual))
 
     def _offers(
         self, chances: Sequence[float], rounds: int, other_rows: int, *, free: bool, block: bool
