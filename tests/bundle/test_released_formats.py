@@ -2,7 +2,8 @@
 
 Each archive holds tiny models with generated weights, and what they gave for the requests below:
 format 1 a DiffusionGemma at `q4` and `full`, and format 2 a Gemma 4 with a drafter at `full`.
-Format 3 is a DiffusionGemma with a drafter at `q4` for CUDA, as the emulated GPU ran it.
+Format 3 is a DiffusionGemma with a drafter at `q4` for CUDA, as the emulated GPU ran it, and
+format 4 such a model for each target.
 """
 
 import json
@@ -62,14 +63,15 @@ def test_format_2_gives_what_it_gave(tmp_path):
 
 
 # Another processor sums in another order, which can move a value in bf16 and then a router.
-def test_format_3_gives_what_it_gave(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("format-3.tar.xz")) as archive:
+@pytest.mark.parametrize("version, name", [(3, "q4"), (4, "cuda"), (4, "cpu")])
+def test_formats_3_and_4_give_what_they_gave(tmp_path, monkeypatch, version, name):
+    with tarfile.open(Path(__file__).with_name(f"format-{version}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     emulated_gpu.install(monkeypatch)
-    expected = json.loads((tmp_path / "q4.json").read_text())
-    step = first_step(tmp_path / "q4")
+    expected = json.loads((tmp_path / f"{name}.json").read_text())
+    step = first_step(tmp_path / name)
     assert step.canvas == expected["canvas"]
     assert np.mean(np.equal(step.draft, expected["draft"])) >= 0.8
-    with Appliance(tmp_path / "q4") as appliance:
+    with Appliance(tmp_path / name) as appliance:
         reply = appliance.chat("Hello", mode="autoregressive", max_tokens=4, draft_tokens=2, seed=1)
     assert reply.stats.drafts.drafted
