@@ -37,7 +37,7 @@ def _passage(chunk: Rows, first_row: int) -> Passage:
     return state.passage(chunk.start, first_row, len(chunk.ids), is_round=chunk.is_round)
 
 
-def stack_tables(sequences: Sequence[SequenceState], kind: LayerKind) -> NDArray[np.int32]:
+def stack_tables(sequences: Sequence[SequenceState], kind: str) -> NDArray[np.int32]:
     listed = [sequence.pages(kind) for sequence in sequences]
     slots = max(map(len, listed))
     return np.array([pages + [NO_PAGE] * (slots - len(pages)) for pages in listed], np.int32)

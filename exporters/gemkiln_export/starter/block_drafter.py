@@ -107,11 +107,12 @@ class Drafter(nn.Module):
         cosines, sines = (wave[:, None] for wave in angles)
 
         def heads(rows: Tensor) -> Tensor:
-            return rows.unflatten(-1, (-1, SETTINGS["head_dim"])).transpose(1, 2)
+            return rows.reshape(*rows.shape[:-1], -1, SETTINGS["head_dim"]).transpose(1, 2)
 
         def turned(rows: Tensor, first: int) -> Tensor:
             low, high = rows.chunk(2, -1)
-            return rows * cosines[:, :, first:] + torch.cat([-high, low], -1) * sines[:, :, first:]
+            swapped = torch.cat([-high, low], -1)
+            return torch.add(rows * cosines[:, :, first:], swapped * sines[:, :, first:])
 
         layer: Any
         for layer in self.layers:

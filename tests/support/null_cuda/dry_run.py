@@ -95,7 +95,7 @@ def _serve(appliance: Appliance) -> list[Reply]:
     replies += _replies(streams)
     for mode in modes:  # and last the fullest batches, with every slot taken
         brief = {"draft_tokens": 16} if "draft_tokens" in mode else {"max_tokens": 1}
-        crowd = [appliance.stream(f"{n}?", **mode | brief) for n in range(appliance.slots)]
+        crowd = [appliance.stream(f"{n}?", None, **mode | brief) for n in range(appliance.slots)]
         replies += _replies(crowd)
     return replies
 

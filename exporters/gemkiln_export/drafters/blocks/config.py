@@ -135,8 +135,8 @@ def _dspark_heads(given: Fields) -> Fields:
 
 def _qwen3_layers(config: Fields) -> Fields:
     """Qwen3's layers ignore what a config inherits from its target, such as a partial rotation."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope = rope.get("sliding_attention", rope)
+    given: Fields = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope: Fields = given.get("sliding_attention", given)
     require("rope_type", rope.get("rope_type", rope.get("type", "default")), "default")
     require("hidden_act", config.get("hidden_act", "silu"), "silu")
     require("attention_bias", config.get("attention_bias", False), False)

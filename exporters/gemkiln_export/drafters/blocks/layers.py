@@ -20,7 +20,8 @@ def build_context(c: Components, drafter: BlockModel) -> bytes:
     taps = [b.inputs[f"{LAYER_INPUT}{tap + 1}"] for tap in drafter.taps]
     mix = c.take("fc.weight", width, len(taps) * width)
     x = c.norm(c.linear(b.op("Concat", *taps, axis=1), mix), "hidden_norm")
-    layers, caches = _Layers(c, drafter), []
+    layers = _Layers(c, drafter)
+    caches: list[ir.Value] = []
     for index, shape in enumerate(drafter.layers):
         keys, values = layers.keys_and_values(x, index)
         # Masked attention writes the cache. The rows see nothing, so any queries will do.
@@ -32,7 +33,8 @@ def build_block(
     c: Components, drafter: BlockModel, table: ir.ExternalTensor, target_scale: float
 ) -> bytes:
     """`table` is the target's embedding, which the target multiplies by `target_scale`."""
-    b, layers, caches = c.b, _Layers(c, drafter), []
+    b, layers = c.b, _Layers(c, drafter)
+    caches: list[ir.Value] = []
     if drafter.own_embedding:
         own = c.take(EMBEDDING, drafter.vocabulary, drafter.width)
         embedding = c.table(own, as_stored(own))
