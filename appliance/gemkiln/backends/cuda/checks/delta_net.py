@@ -1,8 +1,7 @@
 """The DeltaNet kernel, against the CPU's."""
 
-from functools import partial
-
 import numpy as np
+from numpy.typing import NDArray
 
 from gemkiln.backends.cuda.checks.running import Arrays, Comparisons, run_operator
 from gemkiln.backends.engine import Engine
@@ -21,7 +20,9 @@ PAGES, ROWS = 5, sum(passage.rows for passage in PASSAGES)
 
 
 def check_delta_net(gpu: Engine, cpu: Engine, random: np.random.Generator) -> Comparisons:
-    normal = partial(random.standard_normal, dtype=np.float32)
+    def normal(shape: int | tuple[int, ...]) -> NDArray[np.float32]:
+        return random.standard_normal(shape, np.float32)
+
     for key_heads, heads, key_size, size, taps in SHAPES:
         channels = 2 * key_heads * key_size + heads * size
         inputs: Arrays = {
