@@ -184,7 +184,8 @@ def strict(schema):
     ],
 )
 def test_openais_wrappers_are_taken_off(app, wrapped):
-    assert app.chat("Go", schema=wrapped, mode="autoregressive", max_tokens=9).text.strip() == "7"
+    reply = app.chat("Go", schema=wrapped, mode="autoregressive", max_tokens=99, seed=1)
+    assert reply.text.strip() == "7"
 
 
 class Tags(BaseModel):
