@@ -1,4 +1,5 @@
-from dataclasses import replace
+import json
+import shutil
 
 import pytest
 
@@ -6,6 +7,7 @@ from gemkiln import RequestError, Step
 from gemkiln.bundle.model import Denoising
 from gemkiln.decoding.canvas import canvas_length
 from gemkiln.options import CHAT_OPTIONS, typed_options
+from gemkiln_export.export import export
 from tests.support.scripted import saying
 
 
@@ -26,12 +28,13 @@ def test_auto_doubles_up_to_the_models_length_and_what_is_left(longest, max_toke
     assert [canvas_length(n, settings, options) for n in range(len(lengths))] == lengths
 
 
-def test_a_reply_is_whole_across_canvases_of_several_lengths(bundles):
+def test_a_reply_is_whole_across_canvases_of_several_lengths(checkpoints, tmp_path):
+    source = shutil.copytree(checkpoints(), tmp_path / "source")
+    config = json.loads((source / "config.json").read_text()) | {"canvas_length": 256}
+    (source / "config.json").write_text(json.dumps(config))
+    export(str(source), tmp_path / "bundle", "full")
     text = "0123456789" * 25
-    with saying(bundles(), text) as app:
-        model = app._bundle.model
-        denoising = model.denoising.model_copy(update={"canvas_length": 256})
-        app._bundle = replace(app._bundle, model=model.model_copy(update={"denoising": denoising}))
+    with saying(tmp_path / "bundle", text) as app:
         *events, reply = app.stream("Hi", canvas_length="auto", max_tokens=230)
     assert reply.text == text[:230]
     assert [len(e.canvas) for e in events if isinstance(e, Step) and e.step == 1] == [64, 128, 48]

@@ -127,7 +127,7 @@ def test_a_bad_tensor(source, tmp_path, edit, message):
 @pytest.mark.parametrize(
     "edit, message",
     [
-        (lambda c: c.update(model_type="llama"), "of type 'llama'"),
+        (lambda c: c.update(model_type="mistral"), "of type 'mistral'"),
         (lambda c: c.update(quantization_config={"bits": 4}), "already quantised"),
         (lambda c: c["text_config"].update(attention_bias=True), "attention_bias to True"),
         (

@@ -15,7 +15,7 @@ def hub(checkpoints, tmp_path):
     whole = files_of(checkpoints("wide"))
     repos = {
         "org/whole": whole | {"pytorch_model.bin": b"unwanted"},
-        "org/llama": whole | {"config.json": b'{"model_type": "llama"}'},
+        "org/mistral": whole | {"config.json": b'{"model_type": "mistral"}'},
         "org/gguf": {"model-Q4_0.gguf": b"GGUF"},
     }
     with running_hub(repos, tmp_path / "hub") as server:
@@ -34,13 +34,13 @@ def test_an_id_is_downloaded_and_later_read_from_the_cache(hub, bundles, tmp_pat
     hub.go_offline()
     hub.export("org/whole", "again")
     assert open_bundle(tmp_path / "again").manifest == manifest
-    assert "bring the checkpoint on a disk" in hub.export("org/llama", "never", expect=1).stderr
+    assert "bring the checkpoint on a disk" in hub.export("org/mistral", "never", expect=1).stderr
 
 
 @pytest.mark.parametrize(
     "repo, message",
     [
-        ("org/llama", "of type 'llama'"),
+        ("org/mistral", "of type 'mistral'"),
         ("org/gguf", "GGUF format"),
         ("org/typo", "no folder or public model"),
     ],

@@ -277,7 +277,7 @@ def test_a_damaged_shard_is_caught_and_fetched_again(hub, assert_stored):
         (lambda hub: hub.repos.clear(), "no folder or public model has that name"),
         (lambda hub: hub.files.pop(hub.shards[1]), "has no model-00002"),
         (lambda hub: hub.files.pop("tokenizer.json"), "tokenizer.json is missing"),
-        (lambda hub: hub.files.update({"config.json": b'{"model_type": "llama"}'}), "'llama'"),
+        (lambda hub: hub.files.update({"config.json": b'{"model_type": "mistral"}'}), "'mistral'"),
         (lambda hub: hub.repos.update({PUBLISHED: {"a.gguf": b"GGUF"}}), "GGUF format"),
         (lambda hub: hub.files.update({hub.shards[0]: hub.files[hub.shards[0]][:-1]}), "truncated"),
         (
@@ -300,7 +300,7 @@ def test_a_damaged_shard_is_caught_and_fetched_again(hub, assert_stored):
         "404",
         "no shard",
         "no tokenizer",
-        "llama",
+        "mistral",
         "gguf",
         "short",
         "path",
