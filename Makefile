@@ -70,7 +70,7 @@ $(CUDA_BUILD)/check: $(NATIVE) $(wildcard tests/ops/cuda/check*)
 	@mkdir -p $(@D)
 	nvcc --std=c++20 --cudart=none --no-device-link $(NVCC_FLAGS) -I$(OPS) -ldl -o $@ \
 		tests/ops/cuda/check*.cc $(OPS)/cuda/driver.cc $(OPS)/cuda/launch.cc $(OPS)/simd/scalar.cc \
-		$(patsubst %,$(OPS)/cpu/%.cc,attention draw logits sample screen soft_embedding)
+		$(patsubst %,$(OPS)/cpu/%.cc,attention draw linear logits sample screen soft_embedding)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -45,7 +45,9 @@ __global__ void open_gates(const GatedGelu g) { open_gate(g, thread_in_grid()); 
 
 __global__ void route_rows(const Route r) { route_row(r, thread_in_grid() / kWarp); }
 
-__global__ void __launch_bounds__(kDeltaSize) delta_heads(const DeltaNet n) { DeltaBlock(n).run(); }
+__global__ void __launch_bounds__(kDeltaSize, 1) delta_heads(const DeltaNet n) {
+  DeltaBlock(n).run();
+}
 
 __global__ void __launch_bounds__(kDrawBlock) find_floors(const PlannedSoftEmbedding s) {
   find_floor(s, blockIdx.x);
