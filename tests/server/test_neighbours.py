@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from gemkiln.server import body_memory, limits
+from gemkiln.server.protocols import protocol
 from tests.support.preparing import pdf, plan_for_preparing, watch_decoding
 from tests.support.scripted import saying
 from tests.support.serving import plain_client, running, wait_until
@@ -87,11 +88,9 @@ def test_health_is_answered_while_a_body_is_parsed(client, monkeypatch):
 
 
 def test_a_long_list_of_wrong_parts_is_refused_at_its_first(client, monkeypatch):
-    from gemkiln.server import intake
-
-    faults, explain = [], intake.invalid_body
+    faults, explain = [], protocol.invalid_body
     monkeypatch.setattr(
-        intake, "invalid_body", lambda *e: faults.append(e[1].error_count()) or explain(*e)
+        protocol, "invalid_body", lambda *e: faults.append(e[1].error_count()) or explain(*e)
     )
     assert client.post(CHAT, json=asking([0] * 200_000)).status_code == 400
     assert max(faults) < 20
