@@ -57,6 +57,7 @@ def test_a_disk_that_fills_up_midway(export_to, tmp_path):
         (signal.SIGKILL, -9, False),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_leaves_no_bundle_and_the_next_export_works(
     export_to, checkpoints, tmp_path, number, status, cleaned
 ):

@@ -124,6 +124,7 @@ def test_a_purge_removes_only_what_is_gemkilns(user, tmp_path, bundles):
     assert [*user.home.glob("models/*"), *user.home.glob("conv*")] == [user.home / "models/mine"]
 
 
+@pytest.mark.slow
 def test_no_failed_upgrade_harms_the_install_and_a_broken_one_is_repaired(user, tmp_path, bundles):
     user.install(first := small_kit(tmp_path))
     damaged = small_kit(tmp_path, "2.0")

@@ -76,6 +76,7 @@ def seen(in_onnx_runtime):
 
 
 @pytest.mark.parametrize("architecture", SHARED_KB)
+@pytest.mark.slow
 def test_every_kernel_fits_the_device_without_spilling(resources, check, architecture):
     launches = [line.split() for line in run(check, "--list").stdout.splitlines()]
     compiled = {name for name, target in resources if target == architecture}
@@ -96,12 +97,14 @@ def test_every_kernel_fits_the_device_without_spilling(resources, check, archite
 
 
 @pytest.mark.parametrize("part", ["attention", "rows", "sampling"])
+@pytest.mark.slow
 def test_on_the_host_the_kernels_match_the_cpu_operations(folder, resources, check, shim, part):
     printed = run(check, folder / "kernels.fatbin", part, env=shim).stdout
     assert printed.startswith(part[:4])
     assert printed.endswith("All checks passed.\n")
 
 
+@pytest.mark.slow
 def test_the_timing_program_launches_every_operator(folder, resources, check, shim):
     environment = shim | {"SHIM_SKIPS_KERNELS": "1"}
     printed = run(check, folder / "kernels.fatbin", "speed", env=environment).stdout

@@ -52,12 +52,14 @@ def test_each_instruction_set_here_matches_the_scalar_twin(host_check):
         ("cortex-a53", ["scalar"]),
     ],
 )
+@pytest.mark.slow
 def test_the_arm_build_dispatches_and_matches_the_scalar_twin(arm_check, cpu, sets):
     assert run(program("qemu-aarch64"), "-cpu", cpu, arm_check).stdout.split() == sets
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the host build is not for x86")
 @pytest.mark.parametrize("cpu, sets", [("Haswell", ["avx2", "scalar"]), ("Nehalem", ["scalar"])])
+@pytest.mark.slow
 def test_older_x86_processors_meet_no_instruction_they_lack(host_check, cpu, sets):
     assert run(program("qemu-x86_64"), "-cpu", cpu, host_check).stdout.split() == sets
 

@@ -125,6 +125,7 @@ def test_no_part_of_a_full_body_can_be_spoilt_into_a_server_error(address, route
             assert response.status_code < 500, content
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(address, tmp_path):
     options = ["--checks", "not_a_server_error", "--max-examples", "25", "--seed", "1"]
     options += ["--phases", "fuzzing", "--suppress-health-check", "all"]

@@ -164,6 +164,7 @@ def test_the_training_script_runs_and_one_seed_gives_one_model(tmp_path):
     assert {str(path) for path in first} == {f"{p.parent.name}/{p.name}" for p in shipped}
 
 
+@pytest.mark.slow
 def test_a_first_run_exports_it_once_says_it_is_a_toy_and_mends_a_damaged_copy(own_home):
     with ThreadPoolExecutor(2) as pool:
         for chat in pool.map(lambda _: run(*GEMKILN, "chat", "-p", "Count to 5"), range(2)):

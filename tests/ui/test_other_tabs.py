@@ -15,6 +15,7 @@ from tests.support.small_models import picture
 from tests.support.tools import in_process
 
 
+@pytest.mark.slow
 def test_fill_and_read_give_their_results_or_the_cause(page, chatting, tmp_path):
     chat = chatting(Appliance("starter"))
     page.get_by_role("tab", name="Fill and read").click()
@@ -34,6 +35,7 @@ def test_fill_and_read_give_their_results_or_the_cause(page, chatting, tmp_path)
     assert (len(shares), sum(map(float, shares))) == (2, pytest.approx(100, abs=0.11))
 
 
+@pytest.mark.slow
 def test_the_starter_offers_the_real_model_and_another_is_imported_and_loaded(
     page, chatting, bundles
 ):

@@ -6,6 +6,7 @@ import io
 
 import docx
 import numpy as np
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -55,6 +56,7 @@ def test_the_tray_shows_what_the_model_then_gets(page, chatting, tmp_path):
     assert [read.grid.tokens for read in appliance.pictures] == [63, 70, 280]
 
 
+@pytest.mark.slow
 def test_files_are_pasted_and_dropped_and_a_bad_one_costs_nothing(page, chatting):
     def give(how, files):
         encoded = [(name, base64.b64encode(content).decode()) for name, content in files.items()]
@@ -93,6 +95,7 @@ def test_files_are_pasted_and_dropped_and_a_bad_one_costs_nothing(page, chatting
     expect(chat.reply.locator(".answer")).to_have_text("The main colour is blue.")
 
 
+@pytest.mark.slow
 def test_a_message_that_waits_for_its_file_goes_to_no_other_chat(page, chatting):
     chat, held = chatting(Watched("starter")), []
     chat.ask("Hello")

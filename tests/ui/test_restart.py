@@ -5,12 +5,14 @@ import select
 import socket
 
 import psutil
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.browser import Chat, serving
 
 
+@pytest.mark.slow
 def test_history_survives_a_kill_in_mid_reply(page, bundles, own_home, tmp_path):
     Image.new("RGB", (60, 40), "red").save(tmp_path / "photo.png")
     with socket.create_server(("127.0.0.1", 0)) as proxy:

@@ -1,11 +1,13 @@
 """The page behind a key."""
 
+import pytest
 from playwright.sync_api import expect
 
 from gemkiln import Appliance
 from tests.support.serving import plain_client, running
 
 
+@pytest.mark.slow
 def test_signing_in_and_out_and_a_tab_that_was_left_open(page, own_home):
     with running(Appliance("starter"), with_page=True, key="sésame") as address:
         page.goto(address)

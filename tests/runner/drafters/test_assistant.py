@@ -162,6 +162,7 @@ def test_by_default_a_drafter_that_is_always_wrong_is_seldom_asked(bundles):
     assert 2 < reply.stats.drafts.drafted < 30
 
 
+@pytest.mark.slow
 def test_sampled_tokens_with_drafts_have_the_targets_own_distribution(tmp_path):
     export(
         str(starter.CHECKPOINT), tmp_path / "full", "full", drafter=str(starter.DRAFTER_CHECKPOINT)
