@@ -29,6 +29,7 @@ import psutil
 
 from gemkiln import Appliance
 from gemkiln.api.holder import ModelHolder
+from gemkiln.api.preparation.allocator import limit_arenas, return_free_memory
 from gemkiln.scheduler.memory import plan
 from gemkiln.server import listener
 from gemkiln.server.access import Access
@@ -160,6 +161,7 @@ def trace(lines: list[str]) -> int:
 
 def serve(pipe: Connection, alone: bool) -> None:
     """In a process of its own, so that its memory is its own. It reports that when asked."""
+    limit_arenas()  # as `gemkiln serve` does
     plan.CACHE_SHARE = 0  # the pool holds one context, so that requests contend for pages
     if alone:
         plan.LEAST_PREFIXES = plan.PREFIXES_PER_SLOT = 0
@@ -171,6 +173,7 @@ def serve(pipe: Connection, alone: bool) -> None:
         pipe.send(listener.address(socket))
         while pipe.recv():
             gc.collect()
+            return_free_memory()  # or what the allocator happens to keep would swing it by 10 MB
             resident = round(psutil.Process().memory_info().rss / 1e6, 1)
             pipe.send((resident, sys.getallocatedblocks(), appliance.load.set_backs))
         server.should_exit = True
