@@ -70,6 +70,7 @@ def build_settings_panel(
         fn=None,
         inputs=listed,
         js=f"(...values) => {{ window.gemkiln?.takeSettings({names}, values); }}",
+        trigger_mode="multiple",  # so that no change waits for, or is dropped by, an earlier one
     )
     values = f"({{...{json.dumps(defaults)}, ...window.gemkiln.settings()}})"
     show(fn=None, outputs=listed, js=f"() => {names}.map((name) => {values}[name])")
