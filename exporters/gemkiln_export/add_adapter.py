@@ -14,13 +14,14 @@ from gemkiln.store.opening import open_bundle
 from gemkiln_export.adapters.checkpoint import Adapter, read_adapter
 from gemkiln_export.adapters.locate import locate_adapter
 from gemkiln_export.adapters.plan import AdapterPlan, plan_adapter
-from gemkiln_export.disk import amending, flush, require_space, staged
+from gemkiln_export.disk import amending, require_space, staged
 from gemkiln_export.generated.checkpoint import generated_checkpoint
 from gemkiln_export.plan import (
     OnProgress,
     plan_bundle,
     replace_manifest,
     save_manifest,
+    swap_in,
     write_files,
 )
 
@@ -54,11 +55,7 @@ def add_adapter(
         require_space(folder, plan.size, "The adapter")
         write_files([plan], work, on_progress)
         manifest = plan.added_to(base.manifest, work)
-        flush(*work.iterdir())
-        replace_manifest(base.manifest, work, folder)
-        for name in plan.documents:
-            (work / name).replace(folder / name)
-        replace_manifest(manifest, work, folder)
+        swap_in(base.manifest, manifest, work, folder)
     mark_checked(folder, manifest)
     return manifest
 

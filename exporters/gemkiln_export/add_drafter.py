@@ -9,10 +9,17 @@ from gemkiln.bundle.manifest import (
 )
 from gemkiln.store.integrity import mark_checked
 from gemkiln.store.opening import open_bundle
-from gemkiln_export.disk import amending, flush, require_space
+from gemkiln_export.disk import amending, require_space
 from gemkiln_export.drafters.checkpoint import DrafterCheckpoint, check_drafter, read_drafter
 from gemkiln_export.hub.locate import locate
-from gemkiln_export.plan import OnProgress, checksums, plan_drafter, replace_manifest, write_files
+from gemkiln_export.plan import (
+    OnProgress,
+    checksums,
+    plan_drafter,
+    replace_manifest,
+    swap_in,
+    write_files,
+)
 
 
 def find_drafter(source: str) -> DrafterCheckpoint:
@@ -33,12 +40,7 @@ def add_drafter(
         require_space(folder, plan.size, "The drafter")
         write_files([plan], work, on_progress)
         manifest = with_drafter(bare, drafter, work)
-        flush(*work.iterdir())
-        replace_manifest(bare, work, folder)
-        _delete_files(folder)
-        for name in manifest.files.keys() - bare.files.keys():
-            (work / name).replace(folder / name)
-        replace_manifest(manifest, work, folder)
+        swap_in(bare, manifest, work, folder, ANY_DRAFTER_FILES)
     mark_checked(folder, manifest)
     return manifest
 
@@ -48,7 +50,8 @@ def remove_drafter(folder: Path) -> Manifest:
     with amending(folder) as work:
         manifest = open_bundle(folder, with_drafter=False).manifest
         replace_manifest(manifest, work, folder)
-        _delete_files(folder)
+        for name in ANY_DRAFTER_FILES:
+            (folder / name).unlink(missing_ok=True)
     return manifest
 
 
@@ -61,8 +64,3 @@ def with_drafter(manifest: Manifest, drafter: DrafterCheckpoint, written_in: Pat
             "files": manifest.files | checksums(written_in, written),
         }
     )
-
-
-def _delete_files(folder: Path) -> None:
-    for name in ANY_DRAFTER_FILES:
-        (folder / name).unlink(missing_ok=True)

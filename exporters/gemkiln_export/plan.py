@@ -167,6 +167,21 @@ def save_manifest(manifest: Manifest, folder: Path) -> Path:
     return folder / files.MANIFEST_FILE
 
 
+def swap_in(
+    bare: Manifest, manifest: Manifest, work: Path, folder: Path, old: Iterable[str] = ()
+) -> None:
+    """Moves the files that `manifest` adds to `bare` from `work` into the bundle, and deletes the
+    `old` ones. Meanwhile the bundle has the `bare` manifest, so a stop leaves it sound.
+    """
+    flush(*work.iterdir())
+    replace_manifest(bare, work, folder)
+    for name in old:
+        (folder / name).unlink(missing_ok=True)
+    for name in manifest.files.keys() - bare.files.keys():
+        (work / name).replace(folder / name)
+    replace_manifest(manifest, work, folder)
+
+
 def replace_manifest(manifest: Manifest, work: Path, folder: Path) -> None:
     """In one step, from the folder `work` on the same disk."""
     written = save_manifest(manifest, work)
