@@ -26,6 +26,7 @@ from gemkiln.cli.flags import with_option_flags
 from gemkiln.cli.inputs import (
     EncodingOption,
     ImageOption,
+    SchemaOption,
     json_file,
     parts_of,
     pictures_of,
@@ -56,7 +57,7 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     *,
     options: dict[str, Any],
-    schema: Annotated[Path | None, typer.Option(help="A JSON Schema file for the answers.")] = None,
+    schema: SchemaOption = None,
     local: LocalOption = False,
     context: ContextOption = None,
     cache_bits: CacheBitsOption = None,

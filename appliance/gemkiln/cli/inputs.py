@@ -33,6 +33,7 @@ EncodingOption = Annotated[
     ),
 ]
 ImageOption = Annotated[list[Path] | None, typer.Option(help="A picture or a PDF; repeatable.")]
+SchemaOption = Annotated[Path | None, typer.Option(help="A JSON Schema file for the answers.")]
 ModeOption = Annotated[Mode | None, typer.Option(help=OPTIONS["mode"].description)]
 
 

@@ -28,7 +28,7 @@ from gemkiln.cli.choice import (
 )
 from gemkiln.cli.console import progress_bar, say
 from gemkiln.cli.flags import with_option_flags
-from gemkiln.cli.inputs import EncodingOption, json_file, text_file, with_piped
+from gemkiln.cli.inputs import EncodingOption, SchemaOption, json_file, text_file, with_piped
 from gemkiln.errors import ClosedError, GemkilnError
 from gemkiln.options import CHAT_OPTIONS
 from gemkiln.paths import user_path
@@ -51,7 +51,7 @@ def batch(
             "--jsonl", help="Each line is JSON: a prompt, or an object with one and its options."
         ),
     ] = False,
-    schema: Annotated[Path | None, typer.Option(help="A JSON Schema file for the answers.")] = None,
+    schema: SchemaOption = None,
     encoding: EncodingOption = None,
     *,
     options: dict[str, Any],
