@@ -58,7 +58,7 @@ format: .venv/.installed-dev
 check-gpu: $(CUDA_BUILD)/check $(CUDA_BUILD)/kernels.fatbin
 	$^
 	@command -v compute-sanitizer >/dev/null || { echo "No race check: compute-sanitizer is missing."; exit 0; }; \
-	for part in attention rows sampling; do \
+	for part in attention delta rows sampling; do \
 		compute-sanitizer --tool racecheck --error-exitcode 1 $^ $$part || exit; \
 	done
 
@@ -70,7 +70,7 @@ $(CUDA_BUILD)/check: $(NATIVE) $(wildcard tests/ops/cuda/check*)
 	@mkdir -p $(@D)
 	nvcc --std=c++20 --cudart=none --no-device-link $(NVCC_FLAGS) -I$(OPS) -ldl -o $@ \
 		tests/ops/cuda/check*.cc $(OPS)/cuda/driver.cc $(OPS)/cuda/launch.cc $(OPS)/simd/scalar.cc \
-		$(patsubst %,$(OPS)/cpu/%.cc,attention draw linear logits sample screen soft_embedding)
+		$(patsubst %,$(OPS)/cpu/%.cc,attention delta_net draw linear logits sample screen soft_embedding)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

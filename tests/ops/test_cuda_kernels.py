@@ -96,7 +96,7 @@ def test_every_kernel_fits_the_device_without_spilling(resources, check, archite
         assert blocks * (int(dynamic_bytes) + 1024) <= SHARED_KB[architecture] * 1024, name
 
 
-@pytest.mark.parametrize("part", ["attention", "rows", "sampling"])
+@pytest.mark.parametrize("part", ["attention", "delta", "rows", "sampling"])
 @pytest.mark.slow
 def test_on_the_host_the_kernels_match_the_cpu_operations(folder, resources, check, shim, part):
     printed = run(check, folder / "kernels.fatbin", part, env=shim).stdout
@@ -109,7 +109,11 @@ def test_the_timing_program_launches_every_operator(folder, resources, check, sh
     environment = shim | {"SHIM_SKIPS_KERNELS": "1"}
     printed = run(check, folder / "kernels.fatbin", "speed", env=environment).stdout
     timed = set(re.findall(r"^(\w+): .* us +\d+ GB/s", printed, re.MULTILINE))
-    assert timed == {"attention", *(name for name in OPERATORS if "Attention" not in name)}
+    assert timed == {
+        "attention",
+        DELTA_NET,
+        *(name for name in OPERATORS if "Attention" not in name),
+    }
 
 
 def test_in_onnx_runtime_the_kernels_pass_the_self_test(in_onnx_runtime):

@@ -72,13 +72,12 @@ int main(int count, char** words) try {
     GEMKILN_CUDA_KERNELS(GEMKILN_LIST)
     return 0;
   }
-  const std::map<std::string, void (*)(const cuda::Stream&)> parts{{"attention", check_attention},
-                                                                   {"real-sizes", check_real_sizes},
-                                                                   {"rows", check_rows},
-                                                                   {"sampling", check_sampling},
-                                                                   {"speed", time_kernels}};
+  const std::map<std::string, void (*)(const cuda::Stream&)> parts{
+      {"attention", check_attention},   {"delta", check_delta_net},
+      {"real-sizes", check_real_sizes}, {"rows", check_rows},
+      {"sampling", check_sampling},     {"speed", time_kernels}};
   expect(count == 2 || (count == 3 && parts.contains(words[2])),
-         "usage: check FATBIN [attention|real-sizes|rows|sampling|speed], or check --list");
+         "usage: check FATBIN [attention|delta|real-sizes|rows|sampling|speed], or check --list");
   std::ifstream file(words[1], std::ios::binary);
   const std::vector<char> fatbin(std::istreambuf_iterator<char>(file), {});
   expect(!fatbin.empty(), std::string("cannot read ") + words[1]);

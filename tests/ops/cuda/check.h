@@ -82,9 +82,16 @@ inline constexpr float kBf16Error = 0x1p-8f;
 float excess(float found, float due, float bound);
 void expect(bool condition, const std::string& what);
 
+struct DeltaShape {
+  int key_heads, value_heads, key_size, value_size, taps;
+};
+// With no tensors yet.
+DeltaNet delta_net_of(const DeltaShape& shape, int rows, int sequences, int pages);
+
 void check_attention(const cuda::Stream& stream);
 void check_sampling(const cuda::Stream& stream);
 void check_rows(const cuda::Stream& stream);
+void check_delta_net(const cuda::Stream& stream);
 void time_kernels(const cuda::Stream& stream);
 // Attention with enough blocks to fill a device, where a race would show. The shim takes minutes.
 void check_real_sizes(const cuda::Stream& stream);

@@ -1,4 +1,4 @@
-// Times each kernel at the 26B's shapes, against the bandwidth of a copy on the device.
+// Times each kernel at the published models' shapes, against the bandwidth of a copy on the device.
 #include <chrono>
 #include <cmath>
 #include <cstdio>
@@ -158,6 +158,21 @@ void time_rows(const cuda::Stream& stream, Bench& b, int rows) {
   b.time("Route" + shape, 6. * rows * 128, [&] { cuda::route(stream, r); });
 }
 
+// One layer of Qwen3.5-27B, which replays `kept` rows of the round before.
+void time_delta_net(const cuda::Stream& stream, Bench& b, int kept, int rows) {
+  DeltaNet net = delta_net_of({16, 48, 128, 128, 4}, rows, 1, 2);
+  const size_t state = size_t(net.value_heads) * net.key_size * net.value_size;
+  const std::vector<float> pattern = widened(normal(100003, 1));
+  net.mixed = net.decays = net.strengths = net.gates = net.filter = net.log_rates = net.biases =
+      net.weight = b.repeated(pattern, size_t(std::max(rows, net.taps)) * net.channels);
+  net.passages = b.memory.upload(std::vector<Passage>{{0, kept, 1, std::min(rows, 8), 0, rows}});
+  net.states = b.repeated(pattern, 2 * state);
+  net.logs = b.repeated(pattern, size_t(2) * net.log_lines * net.line_width());
+  net.out = b.reserve<float>(size_t(rows) * net.value_heads * net.value_size);
+  b.time("DeltaNet: " + std::to_string(rows) + " rows after " + std::to_string(kept) + " replayed",
+         8. * state + 4. * (kept + rows) * net.line_width(), [&] { cuda::delta_net(stream, net); });
+}
+
 }  // namespace
 
 void time_kernels(const cuda::Stream& stream) {
@@ -167,6 +182,9 @@ void time_kernels(const cuda::Stream& stream) {
   time_attention(stream, bench, 2, 512, 131072);
   time_heads(stream, bench);
   for (const int rows : {kRound, kCanvas}) time_rows(stream, bench, rows);
+  time_delta_net(stream, bench, 1, 1);
+  time_delta_net(stream, bench, 8, 8);
+  time_delta_net(stream, bench, 0, 512);
 }
 
 }  // namespace gemkiln
