@@ -3,9 +3,10 @@ import gc
 
 import pytest
 
+from gemkiln.backends.cuda.gpu import NoGpuError, find_gpu
 from gemkiln_export.export import export
-from tests.support import small_models
-from tests.support.tools import MISSING
+from tests.support import emulated_gpu, small_models
+from tests.support.tools import MISSING, REAL_GPU
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,6 +63,33 @@ def own_home(tmp_path_factory, monkeypatch):
     """An empty data folder, for a test that stores a model or depends on the last one used."""
     monkeypatch.setenv("GEMKILN_HOME", str(home := tmp_path_factory.mktemp("home")))
     return home
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    return emulated_gpu.install(monkeypatch)
+
+
+@pytest.fixture
+def real_gpu():
+    try:
+        return find_gpu()
+    except NoGpuError as error:
+        pytest.skip(f"it runs with -m gpu, on a GPU: {error.reason}")
+
+
+@pytest.fixture(params=["emulated", REAL_GPU])
+def either_gpu(request):
+    request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpu", "emulated", REAL_GPU])
+def any_target(request):
+    """The target to export for, with its device at hand."""
+    if request.param == "cpu":
+        return "cpu"
+    request.getfixturevalue(request.param)
+    return "cuda"
 
 
 def pytest_collection_finish():

@@ -15,7 +15,6 @@ import pytest
 from PIL import Image
 
 from gemkiln import Appliance, Step
-from tests.support import emulated_gpu
 
 
 def first_step(bundle):
@@ -64,10 +63,9 @@ def test_format_2_gives_what_it_gave(tmp_path):
 
 # Another processor sums in another order, which can move a value in bf16 and then a router.
 @pytest.mark.parametrize("version, name", [(3, "q4"), (4, "cuda"), (4, "cpu")])
-def test_formats_3_and_4_give_what_they_gave(tmp_path, monkeypatch, version, name):
+def test_formats_3_and_4_give_what_they_gave(tmp_path, either_gpu, version, name):
     with tarfile.open(Path(__file__).with_name(f"format-{version}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
-    emulated_gpu.install(monkeypatch)
     expected = json.loads((tmp_path / f"{name}.json").read_text())
     step = first_step(tmp_path / name)
     assert step.canvas == expected["canvas"]

@@ -16,6 +16,7 @@ from gemkiln.cli.main import execute
 ROOT = Path(__file__).resolve().parents[2]
 MISSING = " is missing"
 GEMKILN = [sys.executable, "-m", "gemkiln"]
+REAL_GPU = pytest.param("real_gpu", marks=pytest.mark.gpu)
 
 
 def lacking(what):

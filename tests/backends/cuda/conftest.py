@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from gemkiln.backends.cuda.gpu import NoGpuError, find_gpu
-from tests.support import emulated_gpu, null_cuda
+from tests.support import null_cuda
 from tests.support.tools import lacking
 
 # On hardware, a test runs with our kernels, with their bodies, and with CUDA graphs.
@@ -12,19 +11,6 @@ SWITCHES = {
     "bodies": ("GEMKILN_CUDA_BODIES", "1"),
     "graphs": ("GEMKILN_CUDA_GRAPHS", "1"),
 }
-
-
-@pytest.fixture
-def emulated(monkeypatch):
-    return emulated_gpu.install(monkeypatch)
-
-
-@pytest.fixture
-def real_gpu():
-    try:
-        return find_gpu()
-    except NoGpuError as error:
-        pytest.skip(f"it runs with -m gpu, on a GPU: {error.reason}")
 
 
 @pytest.fixture(params=["emulated", *(pytest.param(s, marks=pytest.mark.gpu) for s in SWITCHES)])

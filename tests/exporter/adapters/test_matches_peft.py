@@ -57,21 +57,22 @@ def verify(bundle, checkpoint, adapter, expect=0):
 
 
 @pytest.mark.parametrize(
-    "kind, geometry, precision, target",
+    "kind, geometry, precision, any_target",
     [
         ("everything", "plain", "full", "cpu"),
-        ("everything", "plain", "q8", "cuda"),
+        ("everything", "plain", "q8", "emulated"),
         pytest.param("everything", "plain", "q4", "cpu", marks=pytest.mark.slow),
-        pytest.param("one stack each", "ragged", "full", "cuda", marks=pytest.mark.slow),
-        pytest.param("everything", "gemma4-plain", "q4", "cuda", marks=pytest.mark.slow),
+        pytest.param("one stack each", "ragged", "full", "emulated", marks=pytest.mark.slow),
+        pytest.param("everything", "gemma4-plain", "q4", "emulated", marks=pytest.mark.slow),
+        pytest.param("everything", "plain", "q8", "real_gpu", marks=pytest.mark.gpu),
+        pytest.param("everything", "gemma4-plain", "q4", "real_gpu", marks=pytest.mark.gpu),
     ],
+    indirect=["any_target"],
 )
 def test_verify_passes_the_right_adapter_and_fails_another(
-    adapted, adapters, checkpoints, monkeypatch, tmp_path, kind, geometry, precision, target
+    adapted, adapters, checkpoints, tmp_path, kind, geometry, precision, any_target
 ):
-    if target == "cuda":
-        emulated_gpu.install(monkeypatch)
-    bundle, base = adapted(kind, geometry, precision, target), checkpoints(geometry)
+    bundle, base = adapted(kind, geometry, precision, any_target), checkpoints(geometry)
     assert verify(bundle, base, adapters(kind, geometry))["faults"] == []
     other = save_adapter(base, tmp_path / "other", kind, seed=1)
     assert verify(bundle, base, other, expect=1)["faults"]

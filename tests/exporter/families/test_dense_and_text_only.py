@@ -16,7 +16,6 @@ from gemkiln_export.families.gemma.config import describe
 from gemkiln_export.plan import bundle_size
 from gemkiln_export.reference.replay import prompt_inputs, recorded_outputs, replay
 from gemkiln_export.reference.verdict import distance
-from tests.support import emulated_gpu
 from tests.support.real_width import config_of
 from tests.support.small_models import DENSE, oracle, picture, prompt_of, window
 from tests.support.tools import in_process
@@ -50,8 +49,7 @@ def test_the_text_is_that_of_transformers_with_and_without_drafts(bundles, check
 
 
 @pytest.mark.parametrize("geometry", DENSE)
-def test_they_run_on_the_emulated_gpu(bundles, checkpoints, monkeypatch, geometry):
-    emulated_gpu.install(monkeypatch)
+def test_they_run_on_a_gpu(bundles, checkpoints, either_gpu, geometry):
     bundle = bundles(geometry, "full", "plain", "cuda")
     assert np.mean(state_error(bundle, checkpoints(geometry), geometry)) <= 0.05
     with Appliance(bundle, context=512, slots=1) as app:

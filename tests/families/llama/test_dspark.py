@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from gemkiln import Appliance
 from gemkiln_export.add_drafter import add_drafter, find_drafter
-from tests.support import block_drafters, emulated_gpu
+from tests.support import block_drafters
 from tests.support.scripted import Watched
 
 BLOCK, TOKENS = 7, 48
@@ -61,8 +61,7 @@ def test_the_reply_is_that_of_no_drafter(precision, llama_bundle, tmp_path):
     assert TOKENS == rounds[0] > rounds[1] > rounds[2] == TOKENS // (BLOCK + 1)
 
 
-def test_rejected_drafts_change_nothing_on_the_emulated_gpu(llama_bundle, tmp_path, monkeypatch):
-    emulated_gpu.install(monkeypatch)
+def test_rejected_drafts_change_nothing_on_a_gpu(llama_bundle, tmp_path, either_gpu):
     bundle = with_dspark(llama_bundle("hybrid", "full", "cuda"), tmp_path)
     with Watched(bundle, "cuda", context=256, slots=1) as model:
         due = model.chat("Go on", draft_tokens=0, **OPTIONS)

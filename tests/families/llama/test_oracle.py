@@ -13,7 +13,7 @@ from gemkiln.errors import ExportError, GemkilnError
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
 from gemkiln_export.reference.verification import Trial, compare
-from tests.support import emulated_gpu, small_llamas
+from tests.support import small_llamas
 
 IDS = np.random.default_rng(0).integers(256, size=150).tolist()
 FAULT = {selftest.DELTA_NET: "it is wrong"}
@@ -42,13 +42,10 @@ def test_logits_and_greedy_text_in_any_chunking(name, llama_checkpoint, llama_bu
     assert all(np.array_equal(found[0], other) for other in found)
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("precision", ["full", "q8", "q4", "q4-small"])
 @pytest.mark.parametrize("name", ["llama", "untied", "hybrid"])
-def test_verify_passes(name, precision, target, llama_checkpoint, llama_bundle, monkeypatch):
-    if target == "cuda":
-        emulated_gpu.install(monkeypatch)
-    bundle = open_bundle(llama_bundle(name, precision, target))
+def test_verify_passes(name, precision, any_target, llama_checkpoint, llama_bundle):
+    bundle = open_bundle(llama_bundle(name, precision, any_target))
     run = Trial(None, [], None, canvases=1, steps=1, tokens=32, seed=0).record(bundle)
     quietly = lambda _: nullcontext(lambda *_: None)  # noqa: E731
     report = compare(bundle, run, llama_checkpoint(name), None, quietly, own_routes=False)
@@ -56,9 +53,8 @@ def test_verify_passes(name, precision, target, llama_checkpoint, llama_bundle, 
     assert report["tokens"] > 8
 
 
-def test_a_hybrid_on_the_emulated_gpu(llama_checkpoint, llama_bundle, monkeypatch):
+def test_a_hybrid_on_a_gpu(llama_checkpoint, llama_bundle, either_gpu, monkeypatch):
     """Over a whole prompt its error is no more than twice that of transformers' own bf16."""
-    emulated_gpu.install(monkeypatch)
     checkpoint, bundle = llama_checkpoint("hybrid"), llama_bundle("hybrid", "full", "cuda")
     due = due_scores(checkpoint)
     allowed = 2 * np.abs(due_scores(checkpoint, "bfloat16") - due).mean()

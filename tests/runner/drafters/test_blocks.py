@@ -15,7 +15,6 @@ from gemkiln_export.generated.checkpoint import generated_drafter
 from gemkiln_export.generated.geometry import FULL_SIZE_DFLASH, block_layer
 from tests.scheduler.test_pool import together
 from tests.support import block_drafters as makers
-from tests.support import emulated_gpu
 from tests.support.scripted import Watched
 from tests.support.small_models import picture, prompt_of
 
@@ -131,8 +130,7 @@ def test_a_remembered_prefix_brings_the_drafters_keys(drafting, case):
 
 
 @pytest.mark.parametrize("case", ["z-lab", "deepspec-gemma", "specforge", "speculators"])
-def test_cuda_graphs_draft_the_same_up_to_rounding(drafting, monkeypatch, case):
-    emulated_gpu.install(monkeypatch)
+def test_cuda_graphs_draft_the_same_up_to_rounding(drafting, either_gpu, case):
     with Alone(drafting(case, target="cuda"), "cuda", context=256, slots=1) as app:
         found = watch_drafts(app)
         app.chat(PROMPT, **GREEDY | {"max_tokens": 8})
