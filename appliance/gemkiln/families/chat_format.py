@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import ClassVar
 
 from gemkiln.bundle.model import Model
@@ -114,7 +115,8 @@ class ChatFormat(ABC):
     def ends_in_thought(self, prompt: Sequence[int]) -> bool:
         """Whether the template has opened a thought itself, as Gemma's does after a tool result."""
         opening, closing = map(self.token, (self.markers.thought_open, self.markers.thought_close))
-        last = next((token for token in reversed(prompt) if token in (opening, closing)), None)
+        ends = {opening, closing, self.token(self.markers.turn_open)}  # no thought spans turns
+        last = next((token for token in reversed(prompt) if token in ends), None)
         return last is not None and last == opening
 
     def ends_after_thought(self, prompt: Sequence[int]) -> bool:
@@ -141,7 +143,7 @@ class ChatFormat(ABC):
     def system_end(self, prompt: list[int]) -> int:
         """Where the turn after a system turn begins, or 0 if the prompt has no system turn."""
         turn, label = self.token(self.markers.turn_open), self.vocabulary.encode_text("system")
-        starts = [position for position, token in enumerate(prompt) if token == turn]
+        starts = [*islice((place for place, token in enumerate(prompt) if token == turn), 2)]
         is_system = len(starts) > 1 and prompt[starts[0] + 1 :][: len(label)] == label
         return starts[1] if is_system else 0
 

@@ -11,6 +11,7 @@ from gemkiln.chat.prompt.encoder import COUNTED_BEYOND, Encoder, beyond, text_me
 from gemkiln.chat.prompt.files import PromptFiles
 from gemkiln.chat.prompt.overflow import fit_prompt, require_room
 from gemkiln.chat.prompt.prompt import Prompt
+from gemkiln.chat.prompt.recent_texts import RecentTexts
 from gemkiln.chat.prompt.template import ChatTemplate
 from gemkiln.chat.request.history import Turn
 from gemkiln.chat.request.schemas import with_instruction
@@ -35,6 +36,7 @@ class PromptBuilder:
         self.chat_format = chat_format(self.vocabulary)
         source = (bundle.folder / TEMPLATE_FILE).read_text(encoding="utf-8")
         self._template = ChatTemplate(source, bundle.model.tokens.template_names, self.chat_format)
+        self._recent = RecentTexts()
 
     def build(self, turns: Sequence[Turn], options: Options, context: int, work: Work) -> Prompt:
         """Pictures are decoded last, and only those of a prompt that fits."""
@@ -92,7 +94,8 @@ class PromptBuilder:
         characters = _characters([[(t.content, t.details) for t in [*turns, begun] if t], tools])
         limit, room = context if must_fit else None, context if is_to_run else 0
         files.reserve(characters, limit, 0 if must_fit and files.tokens >= context else room)
-        turns, encoder = files.with_files_read(turns), Encoder(self.vocabulary, work, limit)
+        turns = files.with_files_read(turns)
+        encoder = Encoder(self.vocabulary, work, limit, self._recent)
 
         def of(kept: Sequence[Turn]) -> Prompt:
             rendered = self._template.encode(

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator
 
 from gemkiln.bundle.vocabulary import PIECE_CHARACTERS, Vocabulary
+from gemkiln.chat.prompt.recent_texts import RecentTexts
 from gemkiln.errors import ContextError
 from gemkiln.media.work import UNLIMITED, Work
 
@@ -35,8 +36,14 @@ class Encoder:
     """It remembers what it has tokenised, since `truncate` renders the same turns many times."""
 
     def __init__(
-        self, vocabulary: Vocabulary, work: Work = UNLIMITED, context: int | None = None
+        self,
+        vocabulary: Vocabulary,
+        work: Work = UNLIMITED,
+        context: int | None = None,
+        recent: RecentTexts | None = None,
     ) -> None:
+        """`recent` is shared with the other requests to the same model."""
+        self._recent = recent or RecentTexts()
         self.work = work
         self._vocabulary, self._context = vocabulary, context
         self._known: dict[str, array[int]] = {}
@@ -44,12 +51,16 @@ class Encoder:
     def plain(self, text: str, before: int = 0) -> "array[int]":
         """Markers are ordinary text here. So many tokens stand `before` it."""
         if (known := self._known.get(text)) is None:
-            known = array("i")
-            for piece in self._vocabulary.encode_pieces(text):
-                known.extend(piece)
-                self._go_on(before + len(known))
-            self._known[text] = known
+            known = self._known[text] = self._recent.find(text) or self._tokenised(text, before)
         return known
+
+    def _tokenised(self, text: str, before: int) -> "array[int]":
+        ids = array("i")
+        for piece in self._vocabulary.encode_pieces(text):
+            ids.extend(piece)
+            self._go_on(before + len(ids))
+        self._recent.keep(text, ids)
+        return ids
 
     def with_markers(self, text: str, restore: Callable[[str], str] = str) -> list[int]:
         """A marker that `text` spells is that marker. The rest goes through `restore` first."""
