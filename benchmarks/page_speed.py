@@ -39,6 +39,8 @@ OPEN = """async (id) => {
   await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
   return performance.now() - start;
 }"""
+REPLIED = """(last) => [...document.querySelectorAll(".reply:not(.live)")].some(
+  (reply) => reply.dataset.message > last)"""
 
 
 def stored_conversation(home: Path, turns: int) -> str:
@@ -86,9 +88,9 @@ def measure(page: Page, conversation: str) -> dict[str, float]:
         return float(next(one["value"] for one in metrics if one["name"] == "TaskDuration"))
 
     def reply() -> None:
+        last = int(page.locator(".reply").last.get_attribute("data-message") or 0)
         page.keyboard.press("Enter")
-        page.wait_for_selector(".live")
-        page.wait_for_selector(".live", state="detached")
+        page.wait_for_function(REPLIED, arg=last)
 
     with page.expect_response("**/page/composer", timeout=120_000):
         start = time.process_time()
