@@ -24,6 +24,8 @@ RAW_ROWS = [
 MODE_INFO = "Diffusion writes a whole canvas at a time."
 DRAFTER_INFO = "Speeds up left-to-right writing by speculative decoding."
 TOOLS_INFO = "Functions that the model may call. The page runs none: you type each call's result."
+THINKING_INFO = "Slower, and better at hard questions."
+CANNOT_THINK, CANNOT_CALL = "This model cannot think first.", "This model cannot call tools."
 SCHEMA_INFO = "The answer is then JSON that fits it."
 SCHEMA_EXAMPLE = {
     "type": "object",
@@ -50,16 +52,15 @@ def build_settings_panel(
     def for_model() -> tuple[Any, ...]:
         try:
             model = holder.appliance
-            denoises, abilities = (
-                "diffusion" in model.modes,
-                (model.can_think, model.can_call_tools),
-            )
+            denoises = "diffusion" in model.modes
+            thinks, calls = model.can_think, model.can_call_tools
         except GemkilnError:
-            denoises, abilities = True, (True, True)
-        info = MODE_INFO if denoises else "This model writes left to right only."
-        denoising = [gr.update(interactive=denoises) for _ in ("pace", *DENOISING)]
-        chatting = [gr.update(interactive=able) for able in abilities]
-        return gr.update(interactive=denoises, info=info), *denoising, *chatting
+            denoises = thinks = calls = True
+        return (
+            *(gr.update(visible=denoises or "hidden") for _ in ("mode", "pace", *DENOISING)),
+            gr.update(interactive=thinks, info=THINKING_INFO if thinks else CANNOT_THINK),
+            gr.update(interactive=calls, info=TOOLS_INFO if calls else CANNOT_CALL),
+        )
 
     fragment(render("settings_heading"))
     controls = _controls()
@@ -87,7 +88,7 @@ def _controls() -> dict[str, Any]:
         "system": gr.Textbox(
             label="System prompt", placeholder="How the model should behave", lines=3, max_lines=12
         ),
-        "thinking": gr.Checkbox(label="Think first", info="Slower, and better at hard questions."),
+        "thinking": gr.Checkbox(label="Think first", info=THINKING_INFO),
         "pace": gr.Radio(
             [(pace.capitalize(), pace) for pace in PACES],
             value="balanced",
