@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
@@ -125,6 +126,14 @@ class Denoising(Record):
     stable_steps: NonNegativeInt = 1
 
 
+class Sampling(Record):
+    """For left-to-right requests that name none. The defaults are Gemma 4's."""
+
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_k: int = Field(64, ge=0, lt=2**31)
+    top_p: float = Field(0.95, gt=0, le=1)
+
+
 class Model(Record):
     architecture: Architecture
     chat_format: ChatFormatName = "gemma"
@@ -132,6 +141,7 @@ class Model(Record):
     vision: VisionModel | None
     tokens: Tokens
     denoising: Denoising | None
+    sampling: Sampling = Sampling()
 
     @model_validator(mode="before")
     @classmethod

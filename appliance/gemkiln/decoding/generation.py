@@ -39,7 +39,7 @@ class Generation(Task):
         self._limit = min(context - len(self._ids), context if most is None else most)
         self._ends = () if self._options.ignore_eos else self._model.tokens.end
         self._writer = self._new_writer()
-        self._rounds = Rounds(self._options, self._ids, guide)
+        self._rounds = Rounds(self._options, self._model.sampling, self._ids, guide)
         self._canvas: Canvas | None = None
         if self._options.mode == "diffusion":
             self._canvas = Canvas(0, len(self._ids), self._model, self._options)

@@ -1,8 +1,8 @@
 """Left-to-right decoding of one reply: how its tokens are drawn, and how many are drafted."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from gemkiln.bundle.model import Sampling
 from gemkiln.cache.sequence import SequenceState
 from gemkiln.chat.grammars.guide import Guide
 from gemkiln.decoding.penalties import PENALTY_OPTIONS, Penalties
@@ -10,15 +10,14 @@ from gemkiln.events import DraftStats
 from gemkiln.options import MOST_DRAFTS, Options
 from gemkiln.runner.segments import DrawSettings, Round, RoundResult
 
-# Gemma 4's own settings.
-DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
-
 
 class Rounds:
-    def __init__(self, options: Options, prompt: Sequence[int], guide: Guide | None) -> None:
+    def __init__(
+        self, options: Options, usual: Sampling, prompt: Sequence[int], guide: Guide | None
+    ) -> None:
         self._guide = guide
-        chosen = options.model_dump(include=set(DEFAULTS), exclude_none=True)
-        self._draw_settings = DrawSettings(options.seed, **DEFAULTS | chosen)
+        chosen = options.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        self._draw_settings = DrawSettings(options.seed, **usual.model_dump() | chosen)
         self._penalties: Penalties | None = None
         if any(map(options.is_set, PENALTY_OPTIONS)):
             self._penalties = Penalties(options, self._draw_settings, prompt)

@@ -15,7 +15,7 @@ from gemkiln_ui.tabs import PRIVATE, fragment
 
 # With what a blank stands for.
 RAW_ROWS = [
-    {"max_tokens": "No limit", "temperature": "1"},
+    {"max_tokens": "No limit", "temperature": "The model's"},
     {"top_k": "By mode", "top_p": "By mode"},
     {"max_steps": "By pace", "canvas_length": "By pace"},
     {"entropy_bound": "By pace", "confidence_threshold": "By pace"},

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gemkiln.bundle.model import Attention, DeltaNet, Model, Rotary, TextModel, Tokens
+from gemkiln.bundle.model import Attention, DeltaNet, Model, Rotary, Sampling, TextModel, Tokens
 from gemkiln.families.chatml.format import MARKERS
 from gemkiln_export.checkpoint.config import configuration, require
 from gemkiln_export.checkpoint.tensors import optional_json
@@ -25,7 +25,15 @@ def describe(folder: Path, markers: Mapping[str, int], names: Mapping[str, str])
             vision=None,
             tokens=Tokens(end=tuple(dict.fromkeys(end)), template_names=dict(names)),
             denoising=None,
+            sampling=_sampling(generation),
         )
+
+
+def _sampling(generation: Mapping[str, Any]) -> Sampling:
+    given = {n: generation[n] for n in Sampling.model_fields if generation.get(n) is not None}
+    if given.get("top_k") == -1:  # vLLM's way to turn it off
+        given["top_k"] = 0
+    return Sampling(**given)
 
 
 def _text(config: Any) -> TextModel:
