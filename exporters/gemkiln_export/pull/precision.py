@@ -13,15 +13,22 @@ from gemkiln_export.plan import plan_bundle
 from gemkiln_export.pull.journal import read_journal
 from gemkiln_export.pull.schedule import SPARE_BYTES
 
+# Of a q8 bundle. Below it, 4 bits save little memory and cost much accuracy.
+SMALL_BYTES = 10**9
+
 
 def usual_precision(checkpoint: Checkpoint, target: Target, destination: Path) -> Precision:
-    """q4, or q8 for an NVFP4 release where that fits. It says why."""
+    """q4, or q8 for a small Llama or Qwen, and for an NVFP4 release where it fits. It says why."""
+    log = logging.getLogger("gemkiln")
+    is_llama_family = checkpoint.model.architecture in ("llama", "qwen3_5")
+    if is_llama_family and plan_bundle(checkpoint, "q8", target).size <= SMALL_BYTES:
+        log.warning("A small model loses much at 4 bits. Taking q8. --precision q4 overrides that.")
+        return "q8"
     if not (isinstance(checkpoint.tensors, Decoded) and checkpoint.tensors.is_nvfp4):
         return "q4"
     begun = read_journal(unfinished_pull(destination))
     if begun and begun.source == checkpoint.source.name:  # free room has changed since
         return "q8" if begun.precision == "q8" else "q4"
-    log = logging.getLogger("gemkiln")
     if obstacle := _obstacle_to_q8(checkpoint, target, destination):
         log.warning(
             "Warning: %s. Taking q4 all the same, since %s. --precision q8 overrides that.",

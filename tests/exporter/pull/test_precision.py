@@ -5,6 +5,8 @@ import pytest
 
 from gemkiln.backends.machine import Memory
 from gemkiln.store.opening import open_bundle
+from gemkiln_export.pull import precision
+from tests.support import small_llamas
 from tests.support.hub import files_of
 from tests.support.pulls import is_body, pull
 from tests.support.releases import write_release
@@ -37,6 +39,15 @@ def test_nvfp4_takes_q4_with_a_warning_if_q8_does_not_fit(nvfp4, own_home, monke
     warning, first, *_ = pull(nvfp4, "--dry-run", "--target", target).splitlines()
     assert "Taking q4 all the same" in warning and lacking in warning
     assert ", at q4 for" in first
+
+
+def test_a_small_llama_takes_q8_and_a_large_one_q4(own_home, tmp_path, monkeypatch):
+    llama = small_llamas.save("llama", tmp_path / "llama")
+    told = pull(llama, "--dry-run")
+    assert "A small model loses much at 4 bits" in told and ", at q8 for" in told
+    monkeypatch.setattr(precision, "SMALL_BYTES", 1000)
+    told = pull(llama, "--dry-run")
+    assert "Taking" not in told and ", at q4 for" in told
 
 
 def test_a_named_precision_is_taken_as_it_is(nvfp4, own_home):
