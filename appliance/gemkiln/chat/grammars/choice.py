@@ -20,6 +20,7 @@ from gemkiln.families.chat_format import CallRules, ChatFormat
 from gemkiln.options import Options
 from gemkiln.schemas.relax import relaxed, without_unknown_formats
 from gemkiln.schemas.simplify import simplified
+from gemkiln.schemas.subschemas import with_each
 from gemkiln.schemas.values import Json
 
 
@@ -62,10 +63,22 @@ def reply_guide(
     try:
         return guide_for(whole)
     except RequestError:
+        for name in sorted(strict & whole.keys()):
+            _require_sound_grammars(guides, name, whole[name])
         if whole.keys() <= strict:
             raise
     # The schemas did not compile, so tools that are not strict are held to the syntax alone.
     return guide_for({name: own if name in strict else {} for name, own in whole.items()})
+
+
+def _require_sound_grammars(guides: Guides, tool: str, schema: Json) -> Json:
+    """Compiles each Lark grammar alone, so that a fault's place is in the caller's own lines."""
+    grammar = schema.get("x-lark")
+    if isinstance(grammar, str) and (fault := guides.fault_in(grammar)):
+        raise RequestError(
+            f"The Lark grammar of the tool {tool} cannot be used: {fault}. Mend it.", param="tools"
+        ) from None
+    return with_each(schema, lambda inner: _require_sound_grammars(guides, tool, inner))
 
 
 def _compiled_calls(

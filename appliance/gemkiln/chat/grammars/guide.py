@@ -91,6 +91,16 @@ class Guides:
         return Guide(self.matcher(grammar), self.model)
 
     def matcher(self, grammar: str) -> LLMatcher:
+        _mask(matcher := self._compiled(grammar))
+        return matcher
+
+    def fault_in(self, grammar: str) -> str | None:
+        matcher = self._compiled(grammar)
+        if not matcher.is_error():
+            return None
+        return re.sub(r"^(?:at )?(\d+)\((\d+)\):", r"at line \1, column \2,", _reason(matcher))
+
+    def _compiled(self, grammar: str) -> LLMatcher:
         with self._indexing:
             if self._tokenizer is None:
                 tokens = TokenizerWrapper(_Tokens(self._vocabulary, self.model))
@@ -106,8 +116,7 @@ class Guides:
             finally:
                 threading.stack_size(usual)
         compiler.shutdown(wait=False)
-        _mask(matcher := compiling.result())
-        return matcher
+        return compiling.result()
 
 
 class _Tokens:
@@ -133,12 +142,16 @@ def _mask(matcher: LLMatcher) -> NDArray[np.int32]:
 
 def _require_sound(matcher: LLMatcher) -> None:
     """A failed matcher allows the end token, which would pass off a broken value as whole."""
-    if not matcher.is_error():
-        return
+    if matcher.is_error():
+        reason = _reason(matcher)
+        raise RequestError(f"The schema cannot be guaranteed: {reason}. Mend or simplify it.")
+
+
+def _reason(matcher: LLMatcher) -> str:
     reason = re.split(r"\n(?: *\d+ \||<state>)", matcher.get_error())[0]  # then comes our grammar
     reason = " ".join(reason.rpartition("JSON schema: ")[2].split())[:200]
     if reason.startswith("oneOf"):
-        reason = "it has oneOf with parts that may overlap; anyOf can be used"
-    elif reason.startswith("NoExtension"):
-        reason = "no value can fit it"
-    raise RequestError(f"The schema cannot be guaranteed: {reason}. Mend or simplify it.")
+        return "it has oneOf with parts that may overlap; anyOf can be used"
+    if reason.startswith("NoExtension"):
+        return "no value can fit it"
+    return reason
