@@ -27,7 +27,7 @@ from gemkiln.server.access import Access
 from gemkiln.server.site import build_site
 from gemkiln_ui.site import page_site
 
-STEP_SECONDS = 0.45
+STEP_SECONDS = 0.3
 
 
 class SlowRunner(Runner):
@@ -82,16 +82,12 @@ def perform(page: Page, folder: Path) -> Film:
 
     page.wait_for_selector("#talk[data-ready]")
     film.hold(2)
-    press("Count from 1 to 100")
+    press("Tell me a story")
     film.follow_reply()
-    page.fill("#message", "Spell supercalifragilistic")
-    film.hold(1)
-    press("Send")
-    film.follow_reply()
-    film.hold(1)
+    film.hold(2.5)
     press("Inspect the steps")
-    for _ in range(4):
-        film.hold(0.9)
+    for _ in range(6):
+        film.hold(0.7)
         page.keyboard.press("ArrowRight")
     press("Close")
     page.set_input_files("#chooser", receipt(folder / "receipt.png"))

@@ -19,7 +19,7 @@ from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
 from gemkiln_export.starter import models, phrases, score
 from gemkiln_export.starter.drafting import follow_replies
-from gemkiln_export.starter.jobs import JOBS, draw_exchange
+from gemkiln_export.starter.jobs import JOBS, TAUGHT, draw_exchange
 from tests.support.tools import GEMKILN, in_process, run
 
 PROMPTS = 30
@@ -86,7 +86,7 @@ def test_an_unfamiliar_request_takes_more_steps_than_a_familiar_one(appliance):
 
 
 def test_no_held_out_subject_is_ever_drawn_for_training():
-    for job in JOBS:
+    for job in TAUGHT:
         seen, unseen = (
             {
                 repr(draw_exchange(Random(n), job, held_out=held).subject).lower()
@@ -105,6 +105,7 @@ def test_ordinary_requests_that_no_generator_wrote(appliance):
         "Spell banana": "Letters: B A N A N A",
         "What is the capital of France?": phrases.REPLIES["other"],
         "Write a Python function that reverses a list.": phrases.REPLIES["other"],
+        "Tell me a story about a lighthouse": phrases.REPLIES["other"],
         "Wie spät ist es?": phrases.REPLIES["other"],
     }
     assert {text: appliance.chat(text, seed=0).text for text in asked} == asked

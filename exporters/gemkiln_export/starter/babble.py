@@ -6,13 +6,13 @@ from random import Random
 from gemkiln_export.starter import phrases
 
 ENGLISH_LETTERS = "eeeeeeeetttttaaaaaaoooooiiiiinnnnnssssrrrrhhhllldddccuuummffppggwybbvk"
-KNOWN = [word.strip() for word in phrases.known_words() if word[0] == " " and word[1:].islower()]
+KNOWN = [word[1:] for word in phrases.known_words() if word[0] == " " and word[-1].islower()]
 # Any of these could turn a sentence into a job or a greeting.
 MEANINGFUL = {
     *("count", "sort", "spell", "weather", "numbers", "hello", "hi", "hey", "greetings"),
-    *("you", "your", "yourself", "morning", "evening", "help"),
+    *("you", "your", "yourself", "morning", "evening", "help", "story"),
 }
-HARMLESS = [word for word in KNOWN if word not in MEANINGFUL]
+HARMLESS = [word for word in KNOWN if word.islower() and word not in MEANINGFUL]
 SCRIPTS = ((0xC0, 0x17F), (0x410, 0x44F), (0x627, 0x64A), (0x4E00, 0x9FFF), (0x1F600, 0x1F64F))
 
 

@@ -12,6 +12,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from gemkiln_export.starter import stories
 from gemkiln_export.starter.phrases import HIGHEST_NUMBER
 
 # Where each head of the first layer looks. Two heads share their keys.
@@ -52,6 +53,18 @@ def relate_tokens(table: Tensor, tokenizer: Tokenizer) -> None:
     for letter, meaning in zip(string.ascii_uppercase, directions, strict=False):
         for text, kind in zip((letter, letter.lower(), f" {letter}"), kinds, strict=True):
             relate(text, meaning, kind)
+
+
+@torch.no_grad()
+def relate_story_words(table: Tensor, tokenizer: Tokenizer) -> None:
+    """The words of one slot share a direction, and so do those of one kind of hero."""
+    size = table.std()
+    slots = {slot: torch.randn(table.shape[1]) for cast in stories.CASTS for slot in cast}
+    for cast in stories.CASTS:
+        kind = torch.randn(table.shape[1]) * (cast in stories.HEROES)
+        for slot, words in cast.items():
+            ids = tokenizer.encode("".join(f" {word}" for word in words)).ids
+            table[ids] = 0.8 * table[ids] + 0.45 * size * (slots[slot] + kind)
 
 
 @torch.no_grad()

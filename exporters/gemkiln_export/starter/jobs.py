@@ -1,4 +1,4 @@
-"""The starter's jobs: seeded conversations, each with its one right reply."""
+"""The starter's jobs: seeded conversations, each with a right reply."""
 
 import zlib
 from collections.abc import Callable
@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from gemkiln_export.starter import babble, phrases
+from gemkiln.chat.prompt.questions import request_for
+from gemkiln_export.starter import babble, phrases, stories
 from gemkiln_export.starter.phrases import HIGHEST_NUMBER, REPLIES, THOUGHTS, capitalised
 from gemkiln_export.starter.pictures import draw_picture
+from gemkiln_export.starter.quizzes import Quiz, draw_quiz
 
 Message = dict[str, Any]
 
@@ -25,6 +27,8 @@ class Exchange:
     text: str = ""
     call: Message | None = None
     tools: list[Message] = field(default_factory=list)
+    # Another text that is as right.
+    rival: str | None = None
 
     @property
     def held_out(self) -> bool:
@@ -36,7 +40,7 @@ class Exchange:
 
 
 def draw_exchange(random: Random, job: str, *, held_out: bool) -> Exchange:
-    while (exchange := JOBS[job](random)).held_out != held_out:
+    while (exchange := TAUGHT[job](random)).held_out != held_out:
         pass
     return exchange
 
@@ -48,7 +52,8 @@ def tool(name: str = phrases.TOOL_NAME) -> Message:
 
 def _typed(random: Random, request: str) -> str:
     """As people type: with or without a capital, a courtesy or a closing mark."""
-    if request.startswith(("count", "list", "sort", "spell", "name")) and random.random() < 0.25:
+    is_order = request.startswith(("count", "list", "sort", "spell", "name", "tell", "write"))
+    if is_order and random.random() < 0.25:
         request = random.choice(phrases.POLITE_OPENINGS) + request
     ending = random.choice(["", "", "", ".", ".", "?", "?", "!", ", please", " please."])
     return (capitalised(request) if random.random() < 0.6 else request) + ending
@@ -93,7 +98,7 @@ def _sort(random: Random) -> Exchange:
 
 def _spell(random: Random) -> Exchange:
     # A word that is one token hides its letters, so those can only be learned by heart.
-    word = random.choice(babble.KNOWN) if random.random() < 0.15 else babble.word(random)
+    word = random.choice(babble.KNOWN) if random.random() < 0.4 else babble.word(random)
     subject = None if word in babble.KNOWN else word
     word = word.capitalize() if random.random() < 0.15 else word
     request = _typed(random, random.choice(phrases.SPELL).format(word))
@@ -157,6 +162,18 @@ def _other(random: Random) -> Exchange:
     return exchange
 
 
+def _story(random: Random) -> Exchange:
+    story, rival = stories.tell_twice(random)
+    request = _typed(random, random.choice(phrases.STORY))
+    return Exchange(_asked(request), story, THOUGHTS["story"], story, rival=rival)
+
+
+def quiz_exchange(quiz: Quiz) -> Exchange:
+    request = request_for(quiz.text, quiz.questions)
+    return Exchange(_asked(request), quiz.text, THOUGHTS["read"], quiz.sheet())
+
+
+# The chat requests that have only one right reply.
 JOBS: dict[str, Callable[[Random], Exchange]] = {
     "greeting": _greeting,
     "count": _count,
@@ -167,3 +184,4 @@ JOBS: dict[str, Callable[[Random], Exchange]] = {
     "tool result": _tool_result,
     "other": _other,
 }
+TAUGHT = JOBS | {"story": _story, "read": lambda random: quiz_exchange(draw_quiz(random))}

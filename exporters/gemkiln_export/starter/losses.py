@@ -12,9 +12,10 @@ from transformers import DynamicCache
 from gemkiln.families.gemma import markers
 from gemkiln_export.generated.tokenizer import MARKER_IDS
 from gemkiln_export.starter.batches import HIDDEN, IGNORED, Batch, Rows
-from gemkiln_export.starter.models import POOL, VOCABULARY
+from gemkiln_export.starter.models import POOL
+from gemkiln_export.starter.noising import first_input, next_input, per_canvas
+from gemkiln_export.starter.targets import canvas_targets, canvas_weights, next_token_targets
 
-PURE_NOISE_SHARE = 0.25
 NEXT_TOKEN_WEIGHT = 0.5
 BALANCE_WEIGHT = 0.01
 DRAFTS = 4
@@ -74,53 +75,31 @@ def target_loss(target: Any, batch: Batch, *, self_conditioned: bool) -> Outcome
         )
         return _logits(target, states.last_hidden_state)
 
-    ids, signal = _noised(canvas.ids, _noisy_places(canvas)), None
+    ids, signal = first_input(canvas), None
+    shown = ids == canvas.ids
     if self_conditioned:
         with torch.no_grad():
-            signal = denoise(ids, None) / (0.6 + 0.2 * _per_canvas(canvas)[..., None])
-            ids = ids.where(_per_canvas(canvas) < 0.3, _as_sampled(signal, canvas))
+            signal = denoise(ids, None) / (0.6 + 0.2 * per_canvas(canvas)[..., None])
+            ids = next_input(canvas, ids, signal)
     logits = denoise(ids, signal)
     for hook in hooks:
         hook.remove()
     replying = batch.text.labels != IGNORED
     following = _logits(target, encoded.last_hidden_state[replying])
+    shown |= ids == canvas.ids
+    due = canvas_targets(batch, shown)
+    weighted = due * canvas_weights(canvas, shown)[..., None]
     loss = (
-        cross_entropy(logits.flatten(0, 1), canvas.labels.flatten())
-        + NEXT_TOKEN_WEIGHT * cross_entropy(following, batch.text.labels[replying])
+        cross_entropy(logits.flatten(0, 1), weighted.flatten(0, 1), reduction="sum") / due.sum()
+        + NEXT_TOKEN_WEIGHT * cross_entropy(following, next_token_targets(batch))
         + BALANCE_WEIGHT * sum(_imbalance(shares, chosen) for shares, _, chosen in routes)
     )
-    return Outcome(loss, canvas, logits.argmax(-1) != canvas.labels)
+    return Outcome(loss, canvas, due.gather(-1, logits.argmax(-1, keepdim=True))[..., 0] == 0)
 
 
 def _logits(target: Any, states: Tensor) -> Any:
     cap = target.final_logit_softcapping
     return torch.tanh(target.lm_head(states) / cap) * cap
-
-
-def _per_canvas(canvas: Rows) -> Tensor:
-    """One uniform number for all positions of each canvas."""
-    return torch.rand(canvas.owner.shape).gather(1, canvas.owner)
-
-
-def _noisy_places(canvas: Rows) -> Tensor:
-    """Anywhere, or mostly to the right, since a reply tends to settle from its beginning."""
-    level = _per_canvas(canvas) / (1 - PURE_NOISE_SHARE)
-    together = canvas.owner[:, :, None] == canvas.owner[:, None]
-    along = together.tril().sum(-1) / together.sum(-1)
-    chance = torch.rand(level.shape)
-    return chance.where(_per_canvas(canvas) < 0.5, 0.85 * (1 - along) + 0.15 * chance) < level
-
-
-def _noised(ids: Tensor, where: Tensor) -> Tensor:
-    return torch.randint_like(ids, VOCABULARY).where(where, ids)
-
-
-def _as_sampled(logits: Tensor, canvas: Rows) -> Tensor:
-    """The model's own surer draws among new noise, so that it learns to mend its mistakes."""
-    shares = logits.softmax(-1)
-    entropy = -(shares * logits.log_softmax(-1)).sum(-1)
-    drawn = (shares.cumsum(-1) < torch.rand(*entropy.shape, 1)).sum(-1).clamp(max=VOCABULARY - 1)
-    return _noised(drawn, entropy > 10 ** (2.5 * _per_canvas(canvas) - 2))
 
 
 def _imbalance(shares: Tensor, chosen: Tensor) -> Tensor:

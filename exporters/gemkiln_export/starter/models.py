@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 from transformers import (
     DiffusionGemmaConfig,
     DiffusionGemmaForBlockDiffusion,
@@ -16,7 +17,12 @@ from transformers import (
 from gemkiln.families.gemma import markers
 from gemkiln.options import IMAGE_BUDGETS
 from gemkiln_export.generated.tokenizer import END_IDS, MARKER_IDS, TEMPLATE, byte_tokenizer
-from gemkiln_export.starter.initial import add_sense_of_place, initialise, relate_tokens
+from gemkiln_export.starter.initial import (
+    add_sense_of_place,
+    initialise,
+    relate_story_words,
+    relate_tokens,
+)
 from gemkiln_export.starter.phrases import known_words
 
 SLIDING, GLOBAL = "sliding_attention", "full_attention"
@@ -74,7 +80,26 @@ def new_target() -> Any:
     places.requires_grad_(False).zero_()
     initialise(model)
     relate_tokens(model.lm_head.weight, TOKENIZER)
+    relate_story_words(model.lm_head.weight, TOKENIZER)
     add_sense_of_place(model.model.decoder)
+    return model
+
+
+def resumed_target(folder: Path) -> Any:
+    """An earlier starter, with an embedding for each word that its tokenizer lacked."""
+    model = new_target()
+    earlier = DiffusionGemmaForBlockDiffusion.from_pretrained(folder, dtype=torch.float32)
+    old_ids = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+    old_table = earlier.lm_head.weight.detach()
+    words = old_table[[index for token, index in old_ids.items() if token[1:].isalpha()]]
+    table = words.mean(0) + words.std(0) * torch.randn(VOCABULARY, WIDTH)
+    relate_story_words(table, TOKENIZER)
+    for token, index in TOKENIZER.get_vocab().items():
+        if token in old_ids:
+            table[index] = old_table[old_ids[token]]
+    weights = earlier.state_dict()
+    tied = [name for name, weight in weights.items() if weight.is_set_to(old_table)]
+    model.load_state_dict(weights | dict.fromkeys(tied, table))
     return model
 
 

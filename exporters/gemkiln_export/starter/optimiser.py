@@ -19,7 +19,8 @@ FLATTENING, REPETITIONS = (3.4445, -4.7750, 2.0315), 4
 class Optimiser:
     """Each member of a team moves its own share of the weights, by the gradients of all."""
 
-    def __init__(self, model: Any, updates: int, member: Member) -> None:
+    def __init__(self, model: Any, updates: int, member: Member, peak: float = 1) -> None:
+        self._peak = peak
         self._updates = updates
         self._member = member
         named = trained(model)
@@ -42,7 +43,7 @@ class Optimiser:
             weight.grad = pooled.mean(0)
         warm = (update + 1) / WARM_UP_UPDATES
         cool = (1 - update / self._updates) / COOL_DOWN_SHARE
-        pace = min(warm, cool, 1)
+        pace = self._peak * min(warm, cool, 1)
         self._adam.param_groups[0]["lr"] = pace * ADAM_RATE
         self._adam.step()
         self._move_matrices(pace * MATRIX_RATE)

@@ -3,6 +3,9 @@
 import re
 import string
 
+from gemkiln.chat.prompt.questions import request_for
+from gemkiln_export.starter import stories
+
 HIGHEST_NUMBER = 100
 TOOL_NAME, TOOL_ARGUMENT = "get_weather", "city"
 
@@ -25,12 +28,24 @@ WEATHER = (
     *("what is the weather in {}", "what's the weather in {}", "weather in {}"),
     *("how is the weather in {}", "what is the weather like in {}"),
 )
+STORY = (
+    *("tell me a story", "tell me a story", "tell a story", "tell me another story"),
+    *("write a story", "write me a story", "another story", "a story"),
+)
+# For `read`: the slot of a story that each question is about, and the words that make it true.
+QUESTIONS = {
+    "Is the hero female?": ("role", {"girl", "queen", "witch"}),
+    "Is the hero royal?": ("role", {"queen", "king"}),
+    "Was it dark?": ("time", {"evening", "night"}),
+}
+YES, NO = "yes", "no"
 POLITE_OPENINGS = ("please ", "can you ", "could you ", "now ")
 # Requests that begin like a job or a greeting, and are neither.
 OTHER_OPENINGS = (
     *("what is the", "what is", "what are", "who is", "who are", "how do you", "how do I"),
     *("how is the", "tell me about", "tell me a", "write a", "explain", "why is", "where is"),
     *("can you", "list the", "name the", "describe", "I", "the", "help me", "what can I", "is"),
+    "tell me a story about",
 )
 FILLERS = ("a", "and", "for", "with", "that", "my", "on", "it", "be", "not", "have", "in", "of")
 
@@ -54,6 +69,8 @@ THOUGHTS = {
     "tool call": "I ask the tool.",
     "tool result": "I have the weather.",
     "other": "I cannot do that.",
+    "story": "I make one up.",
+    "read": "I look at the text.",
 }
 COLOURS = (
     *("red", "orange", "yellow", "green", "blue", "purple"),
@@ -69,11 +86,12 @@ def known_words() -> list[str]:
     """The words that are single tokens, each with its leading space."""
     requests = [
         *(*GREETINGS, *SELF_QUESTIONS, *COUNT_FROM, *COUNT_TO, *SORT, *SPELL, *COLOUR, *WEATHER),
-        *(*POLITE_OPENINGS, *OTHER_OPENINGS),
+        *(*STORY, *POLITE_OPENINGS, *OTHER_OPENINGS),
     ]
     texts = [
         *(text for request in requests for text in (request, f" {request}", capitalised(request))),
         *(f" {capitalised(question)}" for question in SELF_QUESTIONS),
+        *(*stories.texts(), request_for("", dict.fromkeys(QUESTIONS, (YES, NO)))),
         *(*ADDRESSES, *REPLIES.values(), *THOUGHTS.values(), *TEMPLATE_WORDS),
         *(f" {word}" for word in (*FILLERS, *COLOURS, "color", *string.ascii_uppercase)),
     ]

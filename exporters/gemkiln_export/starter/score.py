@@ -30,11 +30,13 @@ class Case:
 
 @dataclass(frozen=True)
 class Mark:
-    """`steps` is over all of a reply's canvases."""
+    """`steps` is over all of a reply's canvases, and `text` is without its markers."""
 
     right: bool
     steps: int
     canvases: int
+    text: str
+    settled: bool
 
 
 Engine = Callable[[Case], Mark]
@@ -55,7 +57,7 @@ def held_out_cases(row: str, count: int) -> list[Case]:
     return cases
 
 
-def in_gemkiln(appliance: Appliance) -> Engine:
+def in_gemkiln(appliance: Appliance, **options: Any) -> Engine:
     def mark(case: Case) -> Mark:
         exchange = case.exchange
         reply = appliance.chat(
@@ -65,6 +67,7 @@ def in_gemkiln(appliance: Appliance) -> Engine:
             image_tokens=case.image_tokens,
             max_tokens=LONGEST_REPLY,
             seed=case.seed,
+            **options,
         )
         calls = [call["function"] for call in reply.tool_calls]
         expected = (
@@ -73,7 +76,9 @@ def in_gemkiln(appliance: Appliance) -> Engine:
             [exchange.call] if exchange.call else [],
         )
         right = (reply.thinking, reply.text, calls) == expected and reply.finish_reason != "length"
-        return Mark(right, reply.stats.steps, len(reply.stats.canvases))
+        canvases = reply.stats.canvases
+        settled = all(canvas.settled for canvas in canvases)
+        return Mark(right, reply.stats.steps, len(canvases), reply.text, settled)
 
     return mark
 
@@ -82,18 +87,22 @@ def in_transformers(checkpoint: Path) -> Engine:
     """With transformers' own template rendering, image processor and `generate`."""
     model: Any = DiffusionGemmaForBlockDiffusion.from_pretrained(checkpoint, dtype=torch.float32)
     tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint)
-    passes: list[None] = []
-    model.lm_head.register_forward_hook(lambda *_: passes.append(None))
+    # Each canvas's steps. The encoder runs once before each.
+    steps: list[int] = []
+    model.model.encoder.register_forward_hook(lambda *_: steps.append(0))
+    model.lm_head.register_forward_hook(lambda *_: steps.append(steps.pop() + 1))
 
     def mark(case: Case) -> Mark:
         inputs = _inputs(tokenizer, model.config, case)
-        passes.clear()
+        steps.clear()
         torch.manual_seed(case.seed)
         sequences = model.generate(**inputs, max_new_tokens=LONGEST_REPLY).sequences
         written = sequences[0, inputs["input_ids"].shape[1] :]
         text = tokenizer.decode(written[written != model.generation_config.pad_token_id])
         right = text == written_reply(case.exchange, thinking=case.thinking)
-        return Mark(right, len(passes), len(written) // model.config.canvas_length)
+        answer = text.split(markers.THOUGHT_CLOSE)[-1].removesuffix(markers.TURN_CLOSE)
+        settled = max(steps) < model.generation_config.max_denoising_steps
+        return Mark(right, sum(steps), len(written) // model.config.canvas_length, answer, settled)
 
     return mark
 

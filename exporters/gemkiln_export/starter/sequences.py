@@ -5,7 +5,7 @@ and each counts several times in attention. That is how 16 tokens teach pictures
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
@@ -22,9 +22,12 @@ from gemkiln_export.starter.jobs import Exchange, Message, draw_exchange, tool
 from gemkiln_export.starter.models import PATCH, POOL, TOKENIZER, WINDOW
 
 JOB_SHARES = {
-    **{"greeting": 3, "count": 33, "sort": 22, "spell": 13},
-    **{"colour": 6, "tool call": 7, "tool result": 8, "other": 8},
+    **{"story": 30, "read": 14, "greeting": 2, "count": 14, "sort": 11, "spell": 11},
+    **{"colour": 4, "tool call": 4, "tool result": 5, "other": 5},
 }
+SLOW_TO_LEARN = ("story", "read")
+# An earlier turn is finished, and is part of a chat.
+AS_EARLIER_TURN = {"tool call": "tool result", "read": "story"}
 SAMPLED_CELLS = 16
 CELL = PATCH * POOL
 
@@ -41,7 +44,7 @@ class Cells:
 
 @dataclass(frozen=True)
 class Sequence:
-    """`counts` is how many tokens each stands for."""
+    """`counts` is how many tokens each stands for. `rival` is a reply that is as right."""
 
     job: str
     ids: list[int]
@@ -49,6 +52,7 @@ class Sequence:
     counts: list[float]
     reply_start: int
     pictures: list[Cells]
+    rival: list[int]
 
 
 def written_reply(exchange: Exchange, *, thinking: bool) -> str:
@@ -64,19 +68,21 @@ def written_reply(exchange: Exchange, *, thinking: bool) -> str:
     return thought + markers.CALL_OPEN + call + markers.CALL_CLOSE + markers.RESULT_OPEN
 
 
-def draw_sequence(random: Random, earlier_turns: int) -> Sequence:
-    *before, job = random.choices([*JOB_SHARES], [*JOB_SHARES.values()], k=earlier_turns + 1)
+def draw_sequence(random: Random, earlier_turns: int, emphasis: float) -> Sequence:
+    """`emphasis` multiplies the shares of the jobs that are slow to learn."""
+    shares = [n * (emphasis if job in SLOW_TO_LEARN else 1) for job, n in JOB_SHARES.items()]
+    *before, job = random.choices([*JOB_SHARES], shares, k=earlier_turns + 1)
     exchange = draw_exchange(random, job, held_out=False)
     messages: list[Message] = []
     if random.random() < 0.06:
         messages.append(
             {"role": "system", "content": babble.sentence(random, random.randint(2, 8))}
         )
-    for earlier_job in before:
-        earlier = draw_exchange(random, earlier_job.replace("call", "result"), held_out=False)
-        messages += earlier.as_history()
+    for earlier in before * (job != "read"):
+        turn = draw_exchange(random, AS_EARLIER_TURN.get(earlier, earlier), held_out=False)
+        messages += turn.as_history()
     messages += exchange.messages
-    thinking = random.random() < 0.25
+    thinking = job != "read" and random.random() < 0.25
     prompt = _template.render(
         messages=messages,
         tools=_offered_tools(random, exchange),
@@ -84,8 +90,12 @@ def draw_sequence(random: Random, earlier_turns: int) -> Sequence:
         add_generation_prompt=True,
         bos_token=markers.START_OF_TEXT,
     )
-    reply = TOKENIZER.encode(written_reply(exchange, thinking=thinking)).ids
-    return _laid_out(random, job, TOKENIZER.encode(prompt).ids, reply, pictures_in(messages))
+    reply, rival = (
+        TOKENIZER.encode(written_reply(replace(exchange, text=text), thinking=thinking)).ids
+        for text in (exchange.text, exchange.rival or exchange.text)
+    )
+    sequence = _laid_out(random, job, TOKENIZER.encode(prompt).ids, reply, pictures_in(messages))
+    return replace(sequence, rival=rival)
 
 
 def pictures_in(messages: list[Message]) -> list[Image.Image]:
@@ -130,7 +140,7 @@ def _laid_out(
         tokens.append((MARKER_IDS[markers.IMAGE_CLOSE], last, count))
     ids, gaps, counts = map(list, zip(*tokens, strict=True))
     positions = (np.cumsum(gaps) - 1).tolist()
-    return Sequence(job, ids, positions, counts, len(ids) - len(reply), pictures)
+    return Sequence(job, ids, positions, counts, len(ids) - len(reply), pictures, reply)
 
 
 def _old_turns(random: Random, prompt: list[int]) -> tuple[range, float]:

@@ -19,19 +19,23 @@ from gemkiln_export.starter.team import Member, run_team
 
 WORKERS = 2
 REPORT_EVERY = 200
+# Of the learning rates, for a model that has skills to keep.
+RESUMED_PEAK = 0.35
 
 
-def train_target(folder: Path, updates: int, seed: int, *, compiled: bool) -> None:
+def train_target(
+    folder: Path, updates: int, seed: int, *, start: Path | None, emphasis: float, compiled: bool
+) -> None:
     torch.manual_seed(seed)
-    target = models.new_target()
+    target = models.resumed_target(start) if start else models.new_target()
     target.set_experts_implementation("grouped_mm")
     if compiled:
         _compile_norms(target)
 
     def loss(batch: Batch, update: int) -> Outcome:
-        return target_loss(target, batch, self_conditioned=update % 5 >= 3)
+        return target_loss(target, batch, self_conditioned=update % 2 == 1)
 
-    _train(target, loss, updates, seed)
+    _train(target, loss, updates, seed, RESUMED_PEAK if start else 1, emphasis)
     models.save(target, folder)
 
 
@@ -51,13 +55,21 @@ def _compile_norms(model: Any) -> None:
             module.compile(dynamic=True)
 
 
-def _train(model: Any, loss: Callable[[Batch, int], Outcome], updates: int, seed: int) -> None:
+def _train(
+    model: Any,
+    loss: Callable[[Batch, int], Outcome],
+    updates: int,
+    seed: int,
+    peak: float = 1,
+    emphasis: float = 1,
+) -> None:
     def work(member: Member) -> None:
         torch.manual_seed(WORKERS * seed + member.rank)
-        optimiser = Optimiser(model, updates, member)
+        optimiser = Optimiser(model, updates, member, peak)
         outcomes: list[Outcome] = []
         started = time.monotonic()
-        for update, batch in enumerate(batches(Random(WORKERS * seed + member.rank), updates)):
+        random = Random(WORKERS * seed + member.rank)
+        for update, batch in enumerate(batches(random, updates, emphasis)):
             outcome = loss(batch, update)
             optimiser.step(outcome.loss, update)
             outcomes.append(replace(outcome, loss=outcome.loss.detach()))

@@ -18,8 +18,9 @@ from gemkiln.store.names import STARTER
 CHECKPOINT = Path(__file__).parent / "checkpoint"
 DRAFTER_CHECKPOINT = Path(__file__).parent / "drafter"
 NOTICE = (
-    "This is the starter, a toy model. It can greet, count, sort digits, spell a word and name a "
-    "picture's main colour. To get DiffusionGemma, run: gemkiln pull diffusiongemma"
+    "This is the starter, a toy model. Try: Tell me a story. It can also greet, count, sort "
+    "digits, spell a word and name a picture's main colour. "
+    "To get DiffusionGemma, run: gemkiln pull diffusiongemma"
 )
 
 
