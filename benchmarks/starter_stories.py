@@ -9,6 +9,7 @@ from typing import Any, get_args
 from unittest import mock
 
 from gemkiln import Appliance
+from gemkiln.backends.library import instruction_set
 from gemkiln.bundle.manifest import Precision
 from gemkiln.store import starter
 from gemkiln_export.export import export
@@ -22,7 +23,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     **{f"Canvases of {length}": {"canvas_length": length} for length in (16, 8)},
     "Left to right": {"mode": "autoregressive"},
 }
-SHORTCUTS = {"No shortcuts": "none", "All shortcuts": "all"}
+SHORTCUTS = {"No shortcuts": "none"}
+if instruction_set() in ("avx512", "avx512-bf16"):  # elsewhere the usual ones are all that run
+    SHORTCUTS["All shortcuts"] = "all"
 
 
 def tellings(checkpoint: Path, bundles: Path, seeds: int) -> Iterator[tuple[str, Telling]]:

@@ -55,7 +55,7 @@ def against_the_baseline(tally: Tally, given: argparse.Namespace, bundle: Path) 
             )
         rounded = stack.enter_context(worker(bundle, given.threads, GEMKILN_SHORTCUTS="all"))
         for _ in range(given.turns):
-            tally.take("rounded", rounded, "steps")
+            tally.take("rounded", rounded, "steps", "tower")
             for measurement in ("prefill", "steps", "tokens", "tower"):
                 for name, measure in workers.items():
                     tally.take(name, measure, measurement)

@@ -23,7 +23,8 @@ BASELINE: list[Race] = [
         ("The step with the `int16_canvas` shortcut", "rounded.steps.seconds", None),
         ('The first step with `"auto"`, against one of 256', "ours.auto_steps.first", 4.5),
         ("The tower, at 280 soft tokens", "ours.tower.seconds", 1.7),
-        ("That picture, until the first token", "ours.tower.reply", None),
+        ("The tower with the `int16_tower` shortcut", "rounded.tower.seconds", None),
+        ("That picture, until the first token", "rounded.tower.reply", None),
         ("Prefill", "ours.prefill.rate", None),
         ("Left to right", "ours.tokens.rate", None),
     )

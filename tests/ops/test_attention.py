@@ -110,6 +110,7 @@ def test_the_towers_attention_is_within_its_bound_on_any_number_of_threads(sharp
     assert (np.linalg.norm(quick - exact, axis=0) <= 2**-9 * channels).all()
     assert (quick != exact).any() == ("avx512" in instruction_sets())
     np.testing.assert_array_equal(run(shortcuts="int16_tower", threads=1), quick)
+    np.testing.assert_array_equal(run(shortcuts=""), exact)  # it is not among the usual ones
 
 
 def in_8_bits(x):

@@ -20,7 +20,7 @@ constexpr Named kShortcuts[] = {{"int4_head", &Shortcuts::int4_head},
                                 {"bf16_head", &Shortcuts::bf16_head},
                                 {"sparse_embedding", &Shortcuts::sparse_embedding},
                                 {"bf16_embedding", &Shortcuts::bf16_embedding},
-                                {"int16_tower", &Shortcuts::int16_tower},
+                                {"int16_tower", &Shortcuts::int16_tower, false},
                                 {"int16_canvas", &Shortcuts::int16_canvas, false}};
 
 }  // namespace

@@ -18,8 +18,8 @@ struct Shortcuts {
 // Null past the last.
 const char* shortcut_name(size_t index);
 
-// Those that GEMKILN_SHORTCUTS lists, or else the usual ones. int16_canvas is not among them:
-// the layers after it magnify any change, so it has no bound on the entropy.
+// Those that GEMKILN_SHORTCUTS lists, or else the usual ones. The int16 ones are not among them:
+// the layers after them magnify any change, so they have no bound on the entropy.
 Shortcuts chosen_shortcuts();
 
 }  // namespace gemkiln
