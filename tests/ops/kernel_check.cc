@@ -173,6 +173,21 @@ Floats check_screened_draw(const Machine& machine) {
   return {drawn.begin(), drawn.end()};
 }
 
+// The sizes take whole groups of vectors, single ones and a part of one, at every width.
+Floats check_delta_step(const Machine& machine) {
+  constexpr int kKeys = 10;
+  Floats all;
+  for (const int size : {7, 87, 128}) {
+    Floats state = normal(kKeys * size), read(size);
+    const Floats query = normal(kKeys), key = normal(kKeys, 0.3f), value = normal(size);
+    machine.kernels.delta_step({query.data(), key.data(), value.data(), 0.9f, 0.6f, kKeys, size},
+                               state.data(), read.data());
+    all.insert(all.end(), state.begin(), state.end());
+    all.insert(all.end(), read.begin(), read.end());
+  }
+  return all;
+}
+
 struct Check {
   const char* name;
   Floats (*run)(const Machine&);
@@ -188,6 +203,7 @@ constexpr Check kChecks[] = {
     {"linear fp32", check_linear<Format::kFloat>, 1e-5f},
     {"experts int4", check_experts<Format::kInt4>, 1e-2f},
     {"experts fp32", check_experts<Format::kFloat>, 1e-5f},
+    {"delta step", check_delta_step, 1e-5f},
     {"attention bf16", check_attention<Bf16>, 1e-2f},
     {"attention fp32", check_attention<float>, 1e-5f},
     {"sample bf16", check_sample<Bf16>, 1e-4f},

@@ -54,38 +54,25 @@ void convolve(const Kernels& kernels, const DeltaNet& net, const Line* lines, co
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
-// Moves one value head's state on by a step, and reads it with the step's query.
-void advance(const DeltaNet& net, int head, const Line& line, const float* convolved,
-             float* __restrict state, float* __restrict change, float* __restrict read) {
-  const int size = net.value_size, key_width = net.key_heads * net.key_size;
+DeltaStep step_of(const DeltaNet& net, int head, const Line& line, const float* convolved) {
+  const int key_width = net.key_heads * net.key_size;
   const float* query = convolved + head / (net.value_heads / net.key_heads) * net.key_size;
-  const float *key = query + key_width, *value = convolved + 2 * key_width + head * size;
   const float rate = std::exp(net.log_rates[head]);
-  const float decay = std::exp(-rate * softplus(line.decays[head] + net.biases[head]));
-  const float strength = 1 / (1 + std::exp(-line.strengths[head]));
-  std::fill_n(change, size, 0.0f);
-  std::fill_n(read, size, 0.0f);
-  for (int k = 0; k < net.key_size; ++k) {
-    const float part = key[k], *row = state + k * size;
-    for (int v = 0; v < size; ++v) change[v] += part * row[v];
-  }
-  for (int v = 0; v < size; ++v) change[v] = strength * (value[v] - decay * change[v]);
-  for (int k = 0; k < net.key_size; ++k) {
-    const float part = key[k], asked = query[k];
-    float* row = state + k * size;
-    for (int v = 0; v < size; ++v) {
-      row[v] = decay * row[v] + part * change[v];
-      read[v] += asked * row[v];
-    }
-  }
+  return {.query = query,
+          .key = query + key_width,
+          .value = convolved + 2 * key_width + head * net.value_size,
+          .decay = std::exp(-rate * softplus(line.decays[head] + net.biases[head])),
+          .strength = 1 / (1 + std::exp(-line.strengths[head])),
+          .key_size = net.key_size,
+          .value_size = net.value_size};
 }
 
 void run_head(const Kernels& kernels, const DeltaNet& net, const Passage& passage, int head,
               const Line* steps, const float* convolved) {
   const size_t size = net.value_size, area = net.key_size * size;
   thread_local Scratch scratch;
-  float* state = scratch.take<float>(area + 3 * size);
-  float *change = state + area, *read = change + size, *normed = read + size;
+  float* state = scratch.take<float>(area + 2 * size);
+  float *read = state + area, *normed = read + size;
   const auto page = [&](size_t index) {
     return net.states + (index * net.value_heads + head) * area;
   };
@@ -98,7 +85,8 @@ void run_head(const Kernels& kernels, const DeltaNet& net, const Passage& passag
   for (int step = 0;; ++step) {
     if (step == count - passage.logged) std::copy_n(state, area, page(passage.target));
     if (step == count) return;
-    advance(net, head, steps[step], convolved + size_t(step) * net.channels, state, change, read);
+    const float* inputs = convolved + size_t(step) * net.channels;
+    kernels.delta_step(step_of(net, head, steps[step], inputs), state, read);
     if (step < passage.kept) continue;
     const size_t row = passage.first_row + step - passage.kept;
     const size_t at = (row * net.value_heads + head) * size;

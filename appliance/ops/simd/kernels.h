@@ -35,6 +35,13 @@ struct ActivationBlock {
   int32_t bias;
 };
 
+// One token's step of the gated delta rule, on a state of [key_size][value_size].
+struct DeltaStep {
+  const float *query, *key, *value;
+  float decay, strength;
+  int key_size, value_size;
+};
+
 struct ExpSums {
   float weights;    // sum of e^z
   float exponents;  // sum of z * e^z
@@ -161,6 +168,8 @@ struct Kernels {
   CopyPanel<Bf16>* copy_panel_bf16;
   void (*geglu)(float* gate, const float* up, size_t n);
   void (*swiglu)(float* gate, const float* up, size_t n);
+  // Moves the state on, and then reads it with the query.
+  void (*delta_step)(const DeltaStep& step, float* state, float* read);
   void (*soft_cap)(float* x, size_t n, float cap);
   void (*scale)(float* x, size_t n, float factor);
   // out = x / sqrt(mean(x^2) + epsilon) * weight; the weight may be null.

@@ -119,6 +119,20 @@ void swiglu(float* gate, const float* up, size_t n) {
   for (size_t i = 0; i < n; ++i) gate[i] = gate[i] / (1 + std::exp(-gate[i])) * up[i];
 }
 
+void delta_step(const DeltaStep& step, float* state, float* read) {
+  for (int v = 0; v < step.value_size; ++v) {
+    const auto cell = [&](int k) -> float& { return state[k * step.value_size + v]; };
+    float recalled = 0;
+    for (int k = 0; k < step.key_size; ++k) recalled += step.key[k] * cell(k);
+    const float change = step.strength * (step.value[v] - step.decay * recalled);
+    read[v] = 0;
+    for (int k = 0; k < step.key_size; ++k) {
+      cell(k) = step.decay * cell(k) + step.key[k] * change;
+      read[v] += step.query[k] * cell(k);
+    }
+  }
+}
+
 void soft_cap(float* x, size_t n, float cap) {
   for (size_t i = 0; i < n; ++i) x[i] = cap * std::tanh(x[i] / cap);
 }
@@ -211,6 +225,7 @@ Kernels scalar_kernels() {
           .copy_panel_bf16 = copy_panel<Bf16>,
           .geglu = geglu,
           .swiglu = swiglu,
+          .delta_step = delta_step,
           .soft_cap = soft_cap,
           .scale = scale,
           .rms_norm = rms_norm,

@@ -4,6 +4,7 @@
 // (the fp32 register tile), kQuantizedRows, and the micro-kernel quantized_tile<Bits, Rows>.
 #pragma once
 
+#include "simd/delta_step.h"
 #include "simd/vector_math.h"
 
 namespace gemkiln {
@@ -248,6 +249,7 @@ inline Kernels vector_kernels(const char* name) {
           .copy_panel_bf16 = copy_panel<Bf16>,
           .geglu = geglu,
           .swiglu = swiglu,
+          .delta_step = delta_step,
           .soft_cap = soft_cap,
           .scale = scale,
           .rms_norm = rms_norm,
