@@ -17,6 +17,12 @@ inline Codes add_pairs(Codes sum, Codes weights, Codes codes) {
   return sum;
 }
 
+inline Codes pairs_of(Codes weights, Codes codes) {
+  Codes pairs;
+  asm("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(weights), "v"(codes));
+  return pairs;
+}
+
 // One block's dot products with the low and the high nibbles of one vector in each group. They fit
 // 16-bit sums, as 16 * 15 * 127 < 2^15; whole bytes would saturate even a pair's.
 template <int Rows, int Bits>
@@ -30,8 +36,8 @@ inline void nibble_dots(const ActivationBlock* const* rows, int b, const WeightB
     GEMKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Codes codes = splat_code(four_codes(rows[r][b], group));
-      dots[r][0] = add_pairs(dots[r][0], low, codes);
-      dots[r][1] = add_pairs(dots[r][1], high, codes);
+      dots[r][0] = group ? add_pairs(dots[r][0], low, codes) : pairs_of(low, codes);
+      dots[r][1] = group ? add_pairs(dots[r][1], high, codes) : pairs_of(high, codes);
     }
   }
 }
@@ -49,7 +55,7 @@ void quantized_tile(const ActivationBlock* const* rows, const WeightBlock<Bits>*
     constexpr int kParts = sizeof panel->codes[0] / sizeof(Codes);
     for (int v = 0; v < kParts; ++v) {
       prefetch.advance(kParts);
-      Codes dots[Rows][2] = {};
+      Codes dots[Rows][2];
       nibble_dots<Rows>(rows, b, panel[b], v * sizeof(Codes), dots);
       GEMKILN_UNROLL
       for (int r = 0; r < Rows; ++r) {
