@@ -2,9 +2,10 @@
 
     python benchmarks/hybrid_speed.py BUNDLE
 
-If BUNDLE does not exist, one at q4 with generated weights is written there first. Its vocabulary
-shrinks with its layers, so that the head keeps its share. Drafts cost nothing to make here, and are
-all accepted, which makes the replay of the recurrent state the longest that it can be.
+If BUNDLE does not exist, one at q4 with generated weights and a DSpark is written there first. With
+fewer layers, the vocabulary and the drafter shrink too, so that each keeps its share. The drafter
+runs, and its drafts are then swapped for the right ones. All are accepted, which makes the replay
+of the recurrent state the longest that it can be.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from speed.peak import Peak
@@ -21,27 +23,15 @@ from gemkiln.backends.library import instruction_set
 from gemkiln.backends.machine import usable_cores
 from gemkiln.bundle.folder import Bundle
 from gemkiln.bundle.manifest import BACKBONE_WEIGHTS_FILE, SCREEN_FILE
-from gemkiln.runner.drafters.lookup import LookupDrafter
+from gemkiln.runner.drafters.blocks import Guesses
 from gemkiln.runner.runner import Runner
 from gemkiln.runner.segments import Outcome, Round, Segment
 from gemkiln.scheduler.memory.plan import MemoryPlan
 from gemkiln_export.export import write_bundle
-from gemkiln_export.generated.checkpoint import generated_checkpoint
-from gemkiln_export.generated.hybrid import LAYERS, VOCABULARY, qwen_27b
+from gemkiln_export.generated.checkpoint import generated_checkpoint, generated_drafter
+from gemkiln_export.generated.hybrid import LAYERS, VOCABULARY, dspark_for, qwen_27b
 
-DRAFTS, ROUNDS, PROMPT_TOKENS = 7, 5, 64
-
-
-class Foresight(LookupDrafter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens: list[int] = []
-
-    def forecast(self, round_: Round) -> list[float]:
-        return [1.0] * round_.most_drafts
-
-    def propose(self, rounds: Sequence[tuple[Round, int]]) -> list[list[int]]:
-        return [self.tokens[round_.start + 1 :][:count] for round_, count in rounds]
+DRAFTS, ROUNDS, PROMPT_TOKENS = 7, 4, 64
 
 
 class TimedRunner(Runner):
@@ -55,8 +45,17 @@ class TimedRunner(Runner):
 
 class Timed(Appliance):
     def _open_runner(self, bundle: Bundle, plan: MemoryPlan, threads: int) -> Runner:
-        self.runner, self.drafter = TimedRunner(bundle, plan, threads), Foresight()
-        self.runner.speculation.free_drafters[:] = [self.drafter]
+        self.runner = TimedRunner(bundle, plan, threads)
+        self.runner.speculation.free_drafters.clear()
+        self._due: list[int] = []
+        drafter: Any = self.runner.speculation.drafter
+        guess = drafter.guess
+
+        def foresee(asked: Sequence[tuple[Round, int]]) -> list[Guesses]:
+            guess(asked)
+            return [Guesses(self._due[round_.start + 1 :][:count]) for round_, count in asked]
+
+        drafter.guess = foresee
         return self.runner
 
     def round_seconds(self, drafts: int) -> float:
@@ -65,19 +64,20 @@ class Timed(Appliance):
         prompt, tokens = RawPrompt(list(range(300, 300 + PROMPT_TOKENS))), ROUNDS * (DRAFTS + 1)
         reply = self.chat(prompt, draft_tokens=drafts, max_tokens=tokens, seed=0, ignore_eos=True)
         assert reply.stats.drafts.rounds == tokens // (drafts + 1)
-        self.drafter.tokens = [*reply.prompt_ids, *reply.token_ids]
+        self._due = [*reply.prompt_ids, *reply.token_ids]
         return float(np.median(np.diff(self.runner.starts)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("--layers", type=int, default=4, choices=range(4, LAYERS + 1, 4))
+    parser.add_argument("--layers", type=int, default=LAYERS, choices=range(4, LAYERS + 1, 4))
     parser.add_argument("--turns", type=int, default=5, help="0 only writes the bundle")
     given = parser.parse_args()
     if not given.bundle.exists():
         model = qwen_27b(given.layers, VOCABULARY * given.layers // LAYERS)
-        write_bundle(generated_checkpoint(model), given.bundle, "q4")
+        drafter = generated_drafter(dspark_for(model.text, given.layers))
+        write_bundle(generated_checkpoint(model), given.bundle, "q4", None, drafter)
     if not given.turns:
         return
     read = sum(

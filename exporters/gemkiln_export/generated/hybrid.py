@@ -1,9 +1,11 @@
-"""The published geometry of Qwen3.5-27B, for generated weights."""
+"""The published geometry of Qwen3.5-27B and of a DSpark for it, for generated weights."""
 
+from gemkiln.bundle.blocks import BlockModel, Markov
 from gemkiln.bundle.model import Attention, DeltaNet, Model, Rotary, TextModel, Tokens
-from gemkiln_export.generated.geometry import TOKENS
+from gemkiln_export.generated.geometry import TOKENS, block_layer
 
 LAYERS, VOCABULARY, PERIOD = 64, 248_320, 4
+DSPARK_LAYERS, DSPARK_TAPS = 5, (3, 15, 31, 43, 59)
 
 
 def qwen_27b(layers: int = LAYERS, vocabulary: int = VOCABULARY) -> Model:
@@ -31,3 +33,23 @@ def qwen_27b(layers: int = LAYERS, vocabulary: int = VOCABULARY) -> Model:
     )
     tokens = Tokens(end=TOKENS.end, template_names=TOKENS.template_names)
     return Model(architecture="qwen3_5", text=text, vision=None, tokens=tokens, denoising=None)
+
+
+def dspark_for(text: TextModel, layers: int = LAYERS) -> BlockModel:
+    """In DeepSpec's layout. For a target of fewer `layers`, it has as much less of its own."""
+    return BlockModel(
+        vocabulary=text.vocabulary,
+        width=text.width,
+        mlp_width=text.mlp_width,
+        layers=(block_layer("global", 24, 4, 256),) * -(-DSPARK_LAYERS * layers // LAYERS),
+        epsilon=text.epsilon,
+        taps=tuple(sorted({tap * (layers - 1) // (LAYERS - 1) for tap in DSPARK_TAPS})),
+        target_layers=layers,
+        block_size=7,
+        first_row=0,
+        mask_token=4,
+        own_embedding=True,
+        head_tokens=text.vocabulary,
+        markov=Markov(rank=256, gated=False),
+        confidence="state and token",
+    )

@@ -3,32 +3,15 @@
 import pytest
 
 from gemkiln.backends.cuda.selftest import built_kernels
-from gemkiln.bundle.blocks import BlockModel, Markov
 from gemkiln_export.export import export
-from gemkiln_export.generated.geometry import block_layer
-from gemkiln_export.generated.hybrid import qwen_27b
+from gemkiln_export.generated.hybrid import dspark_for, qwen_27b
 from tests.support import null_cuda, small_llamas
 from tests.support.null_cuda.dry_run import dry_run
 from tests.support.null_cuda.hollow import hollow_bundle
 from tests.support.tools import lacking
 
 HYBRID = qwen_27b(layers=4, vocabulary=32_000)
-DSPARK = BlockModel(
-    vocabulary=HYBRID.text.vocabulary,
-    width=HYBRID.text.width,
-    mlp_width=2048,
-    layers=(block_layer("global", 24, 4, 256),),
-    epsilon=1e-6,
-    taps=(0, 2),
-    target_layers=4,
-    block_size=7,
-    first_row=0,
-    mask_token=4,
-    own_embedding=True,
-    head_tokens=HYBRID.text.vocabulary,
-    markov=Markov(rank=256, gated=False),
-    confidence="state and token",
-)
+DSPARK = dspark_for(HYBRID.text, layers=4)
 
 
 def run_on_the_gpu(bundle, null_libraries, sm):
