@@ -7,7 +7,8 @@ from tests.support.serving import KEY, events_of, openai_client
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 ROUTE = "/v1/completions"
-PROMPT = "<|turn>user\nCount from 1 to 40<turn|>\n<|turn>model\nCounting: 1 2"
+# The starter's replies all open with a thought, if an empty one.
+PROMPT = "<|turn>user\nCount from 1 to 40<turn|>\n<|turn>model\n<|channel>thought\n<channel|>Counting: 1 2"
 
 
 @pytest.fixture(scope="module")
