@@ -8,7 +8,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 ROUTE = "/v1/completions"
 # The starter's replies all open with a thought, if an empty one.
-PROMPT = "<|turn>user\nCount from 1 to 40<turn|>\n<|turn>model\n<|channel>thought\n<channel|>Counting: 1 2"
+THOUGHT = "<|channel>thought\n<channel|>"
+PROMPT = f"<|turn>user\nCount from 1 to 40<turn|>\n<|turn>model\n{THOUGHT}Counting: 1 2"
 
 
 @pytest.fixture(scope="module")
