@@ -129,9 +129,9 @@ class Denoising(Record):
 class Sampling(Record):
     """For left-to-right requests that name none. The defaults are Gemma 4's."""
 
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_k: int = Field(64, ge=0, lt=2**31)
-    top_p: float = Field(0.95, gt=0, le=1)
+    temperature: float = Field(default=1.0, ge=0, le=100)
+    top_k: int = Field(default=64, ge=0, lt=2**31)
+    top_p: float = Field(default=0.95, gt=0, le=1)
 
 
 class Model(Record):
