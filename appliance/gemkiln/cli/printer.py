@@ -11,6 +11,7 @@ from rich.text import Text
 from gemkiln.api.waiting import Wait, WaitEstimator
 from gemkiln.cli.console import console, printable, say
 from gemkiln.events import Delta, Event, Progress, Reply, Step
+from gemkiln.families import CHAT_FORMATS
 
 # Terminals disagree on the width of some scripts, and a line that wrapped could not be erased.
 WRAP_OFF, WRAP_ON = "\x1b[?7l", "\x1b[?7h"
@@ -47,7 +48,7 @@ class ReplyPrinter:
             case Step():
                 status = f"canvas {event.canvas_index + 1}, step {event.step}: "
                 status += f"{sum(event.accepted)} of {len(event.accepted)} tokens accepted"
-                self._show_live(self._decode(event.draft), status, *wait)
+                self._show_live(self._draft(event), status, *wait)
             case Delta():
                 self._hide_live()
                 self._add(event.thinking or event.text, in_thought=bool(event.thinking))
@@ -61,6 +62,14 @@ class ReplyPrinter:
         self._hide_live()
         if self._line:
             self._add("\n", in_thought=self._in_thought)
+
+    def _draft(self, step: Step) -> str:
+        """Decoding drops the marker that opens a reply's thought, but not the label after it."""
+        draft = self._decode(step.draft)
+        if step.canvas_index == 0:
+            for chat_format in CHAT_FORMATS.values():
+                draft = draft.removeprefix(chat_format.markers.thought_label)
+        return draft
 
     def _add(self, text: str, *, in_thought: bool) -> None:
         if self._line and in_thought != self._in_thought:
