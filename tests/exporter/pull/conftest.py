@@ -5,11 +5,12 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from gemkiln.store.names import unfinished_pulls
 from gemkiln.store.opening import open_bundle
-from gemkiln_export.hub import ranges
+from gemkiln_export.hub import connections, ranges
 from gemkiln_export.pull import schedule
 from tests.support.hub import files_of, running_hub
-from tests.support.pulls import PUBLISHED, SCALED
+from tests.support.pulls import PUBLISHED, SCALED, is_body, pull
 
 
 @pytest.fixture
@@ -36,6 +37,15 @@ def hub(checkpoints, own_home, tmp_path, monkeypatch):
         huggingface_hub.close_session()
         yield server
     huggingface_hub.close_session()
+
+
+@pytest.fixture
+def interrupted(hub, monkeypatch):
+    monkeypatch.setattr(connections, "CONNECTIONS", 1)  # so that waits and bytes can be counted
+    hub.meddle = lambda *asked: b"" if asked[1] == hub.shards[-1] and is_body(*asked) else asked[2]
+    assert "pull again to resume" in pull(expect=1)
+    assert (hub.waits, list(unfinished_pulls())) == (list(ranges.WAITS), ["diffusiongemma"])
+    hub.meddle = lambda _handler, _name, content: content
 
 
 @pytest.fixture

@@ -8,13 +8,12 @@ from contextlib import suppress
 
 import pytest
 
-from gemkiln.store.names import place_for, stored_models, unfinished_pulls
+from gemkiln.store.names import place_for, stored_models
 from gemkiln.store.opening import open_bundle
 from gemkiln_export.export import export
-from gemkiln_export.hub import connections, ranges
 from gemkiln_export.hub.repository import Repository
 from gemkiln_export.pull.pull import Pull
-from tests.support.pulls import PUBLISHED, is_body, pull, resharded
+from tests.support.pulls import PUBLISHED, pull, resharded
 from tests.support.tools import in_process
 
 
@@ -58,15 +57,6 @@ def test_a_stop_at_any_point_is_resumed(hub, checkpoints, tmp_path):
         open_bundle(work.destination).manifest.files
         == export(str(checkpoints("wide")), tmp_path / "direct", "q4").files
     )
-
-
-@pytest.fixture
-def interrupted(hub, monkeypatch):
-    monkeypatch.setattr(connections, "CONNECTIONS", 1)  # so that waits and bytes can be counted
-    hub.meddle = lambda *asked: b"" if asked[1] == hub.shards[-1] and is_body(*asked) else asked[2]
-    assert "pull again to resume" in pull(expect=1)
-    assert (hub.waits, list(unfinished_pulls())) == (list(ranges.WAITS), ["diffusiongemma"])
-    hub.meddle = lambda _handler, _name, content: content
 
 
 def test_unfinished_work_is_neither_lost_nor_used_for_anything_else(
