@@ -62,9 +62,13 @@ def test_the_reply_is_that_of_no_drafter(precision, llama_bundle, tmp_path):
 
 
 def test_rejected_drafts_change_nothing_on_a_gpu(llama_bundle, tmp_path, either_gpu):
+    """There a row's last bits depend on its batch's size, so every run drafts whole blocks."""
     bundle = with_dspark(llama_bundle("hybrid", "full", "cuda"), tmp_path)
     with Watched(bundle, "cuda", context=256, slots=1) as model:
-        due = model.chat("Go on", draft_tokens=0, **OPTIONS)
-        reply = steered(model, due, lambda at: at * 5 % 8)
-    assert 0 < reply.stats.drafts.accepted < reply.stats.drafts.drafted
-    assert reply.token_ids == due.token_ids
+        model.runner.speculation.free_drafters.clear()
+        due = model.chat("Go on", draft_tokens=BLOCK, **OPTIONS)
+        mixed = steered(model, due, lambda at: at * 5 % 8)
+        unrejected = steered(model, due, lambda _: BLOCK)
+    rounds = [reply.stats.drafts.rounds for reply in (due, mixed, unrejected)]
+    assert rounds[0] > rounds[1] > rounds[2] == TOKENS // (BLOCK + 1)
+    assert due.token_ids == mixed.token_ids == unrejected.token_ids
