@@ -1,7 +1,9 @@
+import shutil
 from pathlib import Path
 
 import pytest
 
+from gemkiln.paths import home
 from tests.support import null_cuda
 from tests.support.tools import lacking
 
@@ -11,6 +13,12 @@ SWITCHES = {
     "bodies": ("GEMKILN_CUDA_BODIES", "1"),
     "graphs": ("GEMKILN_CUDA_GRAPHS", "1"),
 }
+
+
+@pytest.fixture(autouse=True)
+def first_start():
+    """A start that times tactics takes more memory, so none may be left by an earlier test."""
+    shutil.rmtree(home() / "tactics", ignore_errors=True)
 
 
 @pytest.fixture(params=["emulated", *(pytest.param(s, marks=pytest.mark.gpu) for s in SWITCHES)])

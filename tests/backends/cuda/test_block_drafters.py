@@ -31,13 +31,14 @@ OWN_TABLES = DSPARK | {"head_tokens": 262_144, "own_embedding": True, "formulas"
     ],
     ids=["dflash", "dspark", "reduced", "own tables"],
 )
-def test_any_heads_run_on_cuda_within_the_plan(null_libraries, tmp_path, heads, changes):
+@pytest.mark.parametrize("sm", [80, pytest.param(121, marks=pytest.mark.slow)])
+def test_any_heads_run_on_cuda_within_the_plan(null_libraries, tmp_path, heads, changes, sm):
     if not built_kernels():
         lacking("nvcc")
     layers = block_layer("sliding", *heads), block_layer("global", *heads)
     sizes = {"layers": layers, "taps": (-1, 0), "target_layers": 2}
     drafter = FULL_SIZE_DFLASH.model_copy(update=sizes | changes)
     bundle = hollow_bundle(tmp_path / "q4", TWO_LAYERS, drafter, "q4")
-    report = dry_run(bundle, null_cuda.environment(null_libraries, 80), context=8192)
+    report = dry_run(bundle, null_cuda.environment(null_libraries, sm), context=8192)
     assert_on_the_gpu_and_within_the_plan(report)
     assert report["closed"]["replays"]

@@ -41,6 +41,9 @@ def assert_on_the_gpu_and_within_the_plan(report):
     assert not [name for name in operators if name.startswith("Memcpy")]
     plan, peak = report["plan"], report["closed"]["peak"] - report["plan"]["weights"]
     assert 0.6 * plan["buffers"] < peak - plan["cache"] <= plan["buffers"]
+    # The plan counts the larger of timing's memory and capturing's, so they must not overlap.
+    assert report["started"]["captures"] == 0
+    assert report["started"]["timings"] == report["closed"]["timings"]
     assert report["closed"]["held"] == 0
     assert report["tokens"][:2] == [60, 300]
     assert report["drafted"] > 0

@@ -111,7 +111,9 @@ class CudaPlan(MemoryPlan):
         The factors are fitted to a dry run's allocations; benchmarks/cuda_memory.py checks them.
         """
         graphs = self._backbone + self._heads + self._tower + self._block_drafter
-        return graphs + self._between + self._attention_bodies
+        # Tactics are timed only at the start, and runs are captured only after it.
+        in_turn = max(self._timing_stand_in, self._captured_buffers)
+        return graphs + self._between + self._attention_bodies + in_turn
 
     @property
     def _host_workspace(self) -> int:
@@ -154,22 +156,27 @@ class CudaPlan(MemoryPlan):
         """In bytes for each logit."""
         sampled = self.sampled_rows * (4 if "Sample" in self.kernels else 38)
         drawn = (self._drawn_rows + self.slots) * (10 if "Draw" in self.kernels else 27)
-        # At a first start, the fused product times its tactics on a stand-in for the head's 8-bit
-        # weight. The plain product widens that whole weight, and the drafter's, at each run.
-        copies = (1 if self.fused_products else 2 * BF16_BYTES) * (self.precision != "full")
-        return (sampled + drawn + copies * self.model.text.width) * self.model.text.vocabulary
+        # The plain product widens the head's whole weight, and the drafter's, at each run.
+        widened = 0 if self.fused_products else 2 * BF16_BYTES * self._quantised_head_elements
+        return (sampled + drawn) * self.model.text.vocabulary + widened
+
+    @property
+    def _timing_stand_in(self) -> int:
+        """At a first start, the fused product times its tactics on a copy of the 8-bit head."""
+        return self.fused_products * self._quantised_head_elements
+
+    @property
+    def _quantised_head_elements(self) -> int:
+        return (self.precision != "full") * self.model.text.width * self.model.text.vocabulary
 
     @property
     def _block_drafter(self) -> int:
-        """A captured backbone also keeps a buffer for each tap. `_heads` counts a drafter's draw
-        for each slot, which is all that a Markov head makes at once.
-        """
+        """`_heads` counts a draw for each slot, which is all that a Markov head makes at once."""
         if not (own := self.blocks):
             return 0
-        kept = len(own.taps) * self._replay_buffers // 2
         drawn = own.vocabulary * (own.has_head_graph and not own.markov)
         logits = self.block_drafts * (6 * (own.head_tokens or 0) + 10 * drawn)
-        return BF16_BYTES * self.block_elements + kept + logits + 2 * ATTENTION_SCRATCH
+        return BF16_BYTES * self.block_elements + logits + 2 * ATTENTION_SCRATCH
 
     @property
     def _tower(self) -> int:
@@ -190,14 +197,15 @@ class CudaPlan(MemoryPlan):
         # A canvas that waits for its turn keeps its soft embedding, in an array of a full batch.
         rows += max(0, self.slots * length - self.canvas_rows) // 2
         arrays = FLOAT_BYTES * (pixels + logits) + BF16_BYTES * rows * text.width
-        return 4 * arrays + self._replay_buffers
+        return 4 * arrays
 
     @property
-    def _replay_buffers(self) -> int:
-        """An input and an output for each number of rows that is captured."""
+    def _captured_buffers(self) -> int:
+        """An input, an output and a block drafter's taps, for each captured number of rows."""
         most = min(MOST_REPLAYED_ROWS, max(self.canvas_rows, self.round_rows))
         rows = sum(range(most + 1)[-MOST_CAPTURES:]) if self.cuda_graphs else 0
-        return 2 * BF16_BYTES * rows * self.model.text.width
+        arrays = 2 + (len(self.blocks.taps) if self.blocks else 0)
+        return arrays * BF16_BYTES * rows * self.model.text.width
 
     @property
     def _attention_bodies(self) -> int:
