@@ -35,7 +35,6 @@ def test_the_plan_fits_it_at_q4_on_a_40_gb_a100():
     model = qwen_27b()
     plan = least_plan(model, bundle_size(model, "q4", "cuda"), "q4", "cuda")
     plan = plan.fitted(40_000_000_000, None, None)
-    print(plan.describe(), plan.pages)
     assert plan.context >= 32_768
     assert plan.slots >= 4
     assert plan.pages[contract.RECURRENT] >= 3 * plan.slots

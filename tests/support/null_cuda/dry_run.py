@@ -25,6 +25,8 @@ from gemkiln.scheduler.memory.cuda_plan import CudaPlan
 from gemkiln.scheduler.memory.plan import MemoryPlan
 from tests.support import null_cuda
 
+SPARK_GB = 115
+
 
 def dry_run(
     bundle: Path, environment: Mapping[str, str], failing: Sequence[str] = (), **settings: Any
@@ -123,6 +125,8 @@ def _report(bundle: str, failing: Sequence[str], settings: Mapping[str, Any]) ->
         return {name: "it was told to" if name in failing else None for name in names}
 
     is_spark = os.environ["NULL_CUDA_SM"] == "121"
+    # A Spark's plan follows the system's free memory, which other tests would change.
+    settings = {"memory_gb": SPARK_GB if is_spark else None, **settings}
     with (
         mock.patch.object(gpu, "machine", lambda: "aarch64" if is_spark else "x86_64"),
         mock.patch.object(sessions, "session_options", recording_options),
