@@ -175,24 +175,25 @@ def _stacked(*fields: ArrayLike) -> NDArray[np.int64]:
     return np.stack(np.broadcast_arrays(*fields))
 
 
-def _same(queries: Tensor, keys: Tensor) -> Tensor:
+def same(queries: Tensor, keys: Tensor) -> Tensor:
+    """[row, query, key]"""
     return queries[:, :, None] == keys[:, None]
 
 
 def _text_masks(text: Rows, bias: Tensor) -> Masks:
     behind = text.positions[:, :, None] - text.positions[:, None]
-    causal = _same(text.owner, text.owner) & (behind >= 0)
+    causal = same(text.owner, text.owner) & (behind >= 0)
     pictured = text.ids == MARKER_IDS[markers.IMAGE]
     run = (~pictured).cumsum(1)
-    one_picture = _same(run, run) & pictured[:, :, None] & pictured[:, None]
+    one_picture = same(run, run) & pictured[:, :, None] & pictured[:, None]
     seen = {GLOBAL: causal, SLIDING: causal & (behind < WINDOW)}
     return {kind: bias.where(mask | one_picture, HIDDEN)[:, None] for kind, mask in seen.items()}
 
 
 def _canvas_masks(text: Rows, canvas: Rows, starts: Tensor, bias: Tensor) -> Masks:
     behind = starts[:, :, None] - text.positions[:, None]
-    cached = _same(canvas.owner, text.owner) & (behind > 0)
-    own = torch.where(_same(canvas.owner, canvas.owner), 0.0, HIDDEN)
+    cached = same(canvas.owner, text.owner) & (behind > 0)
+    own = torch.where(same(canvas.owner, canvas.owner), 0.0, HIDDEN)
     seen = {GLOBAL: cached, SLIDING: cached & (behind < WINDOW)}
     return {
         kind: torch.cat([bias.where(mask, HIDDEN), own], dim=2)[:, None]

@@ -6,6 +6,7 @@ direction, which a head needs in order to look at a fixed distance, as these mod
 
 import math
 import string
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -55,6 +56,11 @@ def relate_tokens(table: Tensor, tokenizer: Tokenizer) -> None:
             relate(text, meaning, kind)
 
 
+def slot_ids(tokenizer: Tokenizer, words: Iterable[str]) -> list[int]:
+    """Each word of a story's slot is one token, with the space before it."""
+    return list(tokenizer.encode("".join(f" {word}" for word in words)).ids)
+
+
 @torch.no_grad()
 def relate_story_words(table: Tensor, tokenizer: Tokenizer) -> None:
     """The words of one slot share a direction, and so do those of one kind of hero."""
@@ -63,7 +69,7 @@ def relate_story_words(table: Tensor, tokenizer: Tokenizer) -> None:
     for cast in stories.CASTS:
         kind = torch.randn(table.shape[1]) * (cast in stories.HEROES)
         for slot, words in cast.items():
-            ids = tokenizer.encode("".join(f" {word}" for word in words)).ids
+            ids = slot_ids(tokenizer, words)
             table[ids] = 0.8 * table[ids] + 0.45 * size * (slots[slot] + kind)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gemkiln.chat.prompt.questions import LETTERS
-from gemkiln_export.starter.batches import Rows
+from gemkiln_export.starter.batches import Rows, same
 from gemkiln_export.starter.models import TOKENIZER, VOCABULARY
 
 PURE_NOISE_SHARE = 0.25
@@ -19,7 +19,7 @@ def per_canvas(canvas: Rows) -> Tensor:
 def first_input(canvas: Rows) -> Tensor:
     """Noise anywhere, or mostly to the right, since a reply tends to settle from its beginning."""
     level = per_canvas(canvas) / (1 - PURE_NOISE_SHARE)
-    together = _together(canvas)
+    together = same(canvas.owner, canvas.owner)
     along = together.tril().sum(-1) / together.sum(-1)
     chance = torch.rand(level.shape)
     noisy = chance.where(per_canvas(canvas) < 0.5, 0.85 * (1 - along) + 0.15 * chance) < level
@@ -47,13 +47,9 @@ def _right_draws(canvas: Rows, entropy: Tensor) -> Tensor:
     Another name than the target's is no mistake. If it were marked as one, the model would learn to
     doubt each choice that it had made, and a story would never settle.
     """
-    surer = _together(canvas) & (entropy[:, None] < entropy[:, :, None])
+    surer = same(canvas.owner, canvas.owner) & (entropy[:, None] < entropy[:, :, None])
     spent = (surer * entropy[:, None]).sum(-1)
     return _noised(canvas.ids, spent > 10 ** (2.5 * per_canvas(canvas) - 1.3))
-
-
-def _together(canvas: Rows) -> Tensor:
-    return canvas.owner[:, :, None] == canvas.owner[:, None]
 
 
 def _noised(ids: Tensor, where: Tensor) -> Tensor:

@@ -94,8 +94,7 @@ def draw_sequence(random: Random, earlier_turns: int, emphasis: float) -> Sequen
         TOKENIZER.encode(written_reply(replace(exchange, text=text), thinking=thinking)).ids
         for text in (exchange.text, exchange.rival or exchange.text)
     )
-    sequence = _laid_out(random, job, TOKENIZER.encode(prompt).ids, reply, pictures_in(messages))
-    return replace(sequence, rival=rival)
+    return _laid_out(random, job, TOKENIZER.encode(prompt).ids, reply, rival, pictures_in(messages))
 
 
 def pictures_in(messages: list[Message]) -> list[Image.Image]:
@@ -120,7 +119,12 @@ def _offered_tools(random: Random, exchange: Exchange) -> list[Message]:
 
 
 def _laid_out(
-    random: Random, job: str, prompt: list[int], reply: list[int], images: list[Image.Image]
+    random: Random,
+    job: str,
+    prompt: list[int],
+    reply: list[int],
+    rival: list[int],
+    images: list[Image.Image],
 ) -> Sequence:
     # Each token with the distance from the one before, and its count.
     tokens: list[tuple[int, int, float]] = []
@@ -140,7 +144,7 @@ def _laid_out(
         tokens.append((MARKER_IDS[markers.IMAGE_CLOSE], last, count))
     ids, gaps, counts = map(list, zip(*tokens, strict=True))
     positions = (np.cumsum(gaps) - 1).tolist()
-    return Sequence(job, ids, positions, counts, len(ids) - len(reply), pictures, reply)
+    return Sequence(job, ids, positions, counts, len(ids) - len(reply), pictures, rival)
 
 
 def _old_turns(random: Random, prompt: list[int]) -> tuple[range, float]:

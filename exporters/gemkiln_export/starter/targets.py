@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gemkiln_export.starter import stories
-from gemkiln_export.starter.batches import HIDDEN, IGNORED, Batch, Rows
+from gemkiln_export.starter.batches import HIDDEN, IGNORED, Batch, Rows, same
+from gemkiln_export.starter.initial import slot_ids
 from gemkiln_export.starter.models import GLOBAL, TOKENIZER, VOCABULARY
 
 
@@ -17,7 +18,7 @@ def _spreads() -> Tensor:
     """[whether it is open, token, target]"""
     decided, undecided = torch.eye(VOCABULARY), torch.eye(VOCABULARY)
     for words in (words for cast in stories.CASTS for words in cast.values()):
-        ids = torch.tensor(TOKENIZER.encode("".join(f" {word}" for word in words)).ids)
+        ids = torch.tensor(slot_ids(TOKENIZER, words))
         undecided[ids] = decided[ids].mean(0)
     return torch.stack([decided, undecided])
 
@@ -33,9 +34,7 @@ def canvas_targets(batch: Batch, shown: Tensor) -> Tensor:
     """`shown` marks the positions that were clean in an input. Padding's targets are zero."""
     canvas, text = batch.canvas, batch.text
     seen = batch.canvas_masks[GLOBAL][:, 0] > HIDDEN / 2
-    together = seen[..., text.ids.shape[1] :] & (
-        canvas.sentence[:, :, None] == canvas.sentence[:, None]
-    )
+    together = seen[..., text.ids.shape[1] :] & same(canvas.sentence, canvas.sentence)
     is_worded = (together & (shown & (canvas.rivals != canvas.ids))[:, None]).any(-1)
     told = seen & torch.cat([text.labels != IGNORED, shown], 1)[:, None]
     words = torch.cat([text.ids, canvas.ids], 1)
@@ -43,10 +42,8 @@ def canvas_targets(batch: Batch, shown: Tensor) -> Tensor:
 
 
 def canvas_weights(canvas: Rows, shown: Tensor) -> Tensor:
-    same = (canvas.owner[:, :, None] == canvas.owner[:, None]) & (
-        canvas.ids[:, :, None] == canvas.ids[:, None]
-    )
-    echoes = IS_CHOICE[canvas.ids] & ~shown & (same & shown[:, None]).any(-1)
+    twins = same(canvas.owner, canvas.owner) & same(canvas.ids, canvas.ids)
+    echoes = IS_CHOICE[canvas.ids] & ~shown & (twins & shown[:, None]).any(-1)
     weights = torch.where(canvas.of("story") & echoes, ECHO_WEIGHT, 1)
     return weights.where(~canvas.of("read"), ANSWER_WEIGHT)
 
@@ -63,7 +60,7 @@ def _targets(rows: Rows, rivals: Tensor, words: Tensor, told: Tensor) -> Tensor:
     """`told` marks the `words` of its own story that each position sees."""
 
     def spread(labels: Tensor) -> Tensor:
-        is_open = rows.of("story") & ~(told & (labels[:, :, None] == words[:, None])).any(-1)
+        is_open = rows.of("story") & ~(told & same(labels, words)).any(-1)
         return SPREADS[is_open.long(), labels.clamp(min=0)]
 
     return (spread(rows.labels) + spread(rivals)) / 2 * (rows.labels != IGNORED)[..., None]
