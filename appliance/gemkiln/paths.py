@@ -12,5 +12,6 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def home() -> Path:
+    """A new name in it must be added to gemkiln_installer/data.py, or a purge leaves it."""
     chosen = os.environ.get("GEMKILN_HOME")
     return user_path(chosen) if chosen else user_data_path("gemkiln", appauthor=False)

@@ -17,7 +17,7 @@ MANIFEST = "manifest.json"
 OWN_FILES = ("conversations.sqlite", "conversations.sqlite-wal", "conversations.sqlite-shm")
 LEFTOVERS = ("last-model", "models/.*.partial", "models/.*.pull", "models/.*.lock")
 # In a folder that holds other things too, these names could be anyone's.
-CACHES = ("starter", "checked", "servers", "self-test", "bench", "bench.lock")
+CACHES = ("starter", "checked", "servers", "writers", "self-test", "tactics", "bench", "bench.lock")
 
 
 def xdg_folder(variable: str, usual: str) -> Path:

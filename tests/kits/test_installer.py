@@ -14,14 +14,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from gemkiln import GemkilnError
+from gemkiln import Appliance, GemkilnError
 from gemkiln.store.opening import open_bundle
-from gemkiln_installer import machine
+from gemkiln_installer import data, machine
 from gemkiln_installer.kit import Kit
 from gemkiln_kit.models import gather
 from gemkiln_kit.platforms import PLATFORMS
 from tests.support.kits import flip_a_bit, small_kit
-from tests.support.serving import wait_until
+from tests.support.serving import running, wait_until
 from tests.support.tools import ROOT, program, run
 
 
@@ -122,6 +122,13 @@ def test_a_purge_removes_only_what_is_gemkilns(user, tmp_path, bundles):
     user.manage("uninstall", "--purge")
     assert all(path.exists() for path in mine)
     assert [*user.home.glob("models/*"), *user.home.glob("conv*")] == [user.home / "models/mine"]
+
+
+def test_a_purge_leaves_nothing_of_a_folder_that_the_page_has_used(own_home):
+    with running(Appliance("starter"), with_page=True):
+        assert {"starter", "writers"} < {path.name for path in own_home.iterdir()}
+    data.purge(own_home)
+    assert not own_home.exists()
 
 
 @pytest.mark.slow

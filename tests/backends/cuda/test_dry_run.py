@@ -8,6 +8,7 @@ from benchmarks.cuda_traffic import counted, traffic
 from gemkiln.backends.cuda.kernel_choice import OPERATORS
 from gemkiln.backends.cuda.selftest import built_kernels
 from gemkiln_export.generated.geometry import FULL_SIZE, FULL_SIZE_DRAFTER
+from gemkiln_installer.data import purge
 from tests.support import null_cuda
 from tests.support.null_cuda.dry_run import dry_run
 from tests.support.null_cuda.hollow import hollow_bundle, with_layers
@@ -103,6 +104,8 @@ print(null_cuda.counts().timings)
         for environment in [null_cuda.environment(null_libraries) | {"GEMKILN_CUDA_TUNE": tune}]
     )
     assert first > later == 0 < tuned
+    purge(own_home)  # the installer must know where they are kept
+    assert not own_home.exists()
 
 
 def test_kernels_that_fail_are_replaced_by_bodies_on_the_gpu(null_libraries, real_width):
