@@ -7,7 +7,7 @@ import json
 import lzma
 import re
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from operator import itemgetter
 from pathlib import Path
 
@@ -156,3 +156,21 @@ def test_every_released_version_opens_whole(tmp_path, version):
         )
         assert conversation.last_shown_leaf(asked.id) == answer.id
         assert not database.fault
+
+
+def test_a_conversation_is_read_anew_only_after_a_write_by_any_server(tmp_path):
+    with closing(Database(tmp_path)) as one, closing(Database(tmp_path)) as other:
+        store, elsewhere = ConversationStore(one), ConversationStore(other)
+        first, second = (store.add([Message(role="user", text=t)], {}).conversation for t in "ab")
+        assert store.conversation(first) is store.conversation(first)
+        assert [store.conversation(each).title for each in (second, first)] == ["b", "a"]
+        for writer, title in ((store, "mine"), (elsewhere, "theirs")):
+            writer.rename(first, title)
+            assert store.conversation(first).title == title
+        with suppress(KeyError), one.writing():
+            store.rename(first, "undone")
+            seen_within = store.conversation(first).title
+            raise KeyError
+        assert (seen_within, store.conversation(first).title) == ("undone", "theirs")
+        store.close()
+        elsewhere.close()

@@ -26,6 +26,7 @@ class ConversationStore:
         self.uploads, self.steps = Uploads(database), Steps(database)
         self.writers = Writers(database)
         self._changes = 0
+        self._last_read: tuple[object, Conversation] | None = None
 
     def close(self) -> None:
         self.writers.close()
@@ -33,7 +34,7 @@ class ConversationStore:
     def revision(self) -> str:
         """Differs once any server has changed what a tab shows, or has started or died."""
         with self.database.reading() as sql:
-            by_others = sql.execute("PRAGMA data_version").fetchone()[0]
+            by_others = _writes_by_others(sql)
         return f"{self.writers.own} {self._changes} {by_others} {self.writers.other_servers()}"
 
     def note_change(self) -> None:
@@ -60,14 +61,14 @@ class ConversationStore:
             return [Listing(*row) for row in sql.execute(query, [limit, *words])]
 
     def conversation(self, identity: str) -> Conversation:
-        tree = "SELECT id, parent, role, shown FROM messages WHERE conversation = ? ORDER BY id"
+        """A tab asks for the same one again and again, so it is read anew only after a write."""
         with self.database.reading() as sql:
-            row = sql.execute("SELECT * FROM conversations WHERE id = ?", [identity]).fetchone()
-            nodes = {message: Node(*place) for message, *place in sql.execute(tree, [identity])}
-        if row is None:
-            raise GoneError(DELETED)
-        settings = json.loads(row["settings"])
-        return Conversation(identity, row["title"], settings, row["leaf"], row["created"], nodes)
+            if sql.in_transaction:  # which may yet be rolled back
+                return _conversation(sql, identity)
+            state = identity, sql.total_changes, _writes_by_others(sql)
+            if not self._last_read or self._last_read[0] != state:
+                self._last_read = state, _conversation(sql, identity)
+            return self._last_read[1]
 
     def messages(self, identities: Iterable[int]) -> list[Message]:
         """Oldest first, which is the order of a thread."""
@@ -142,6 +143,20 @@ class ConversationStore:
             self.uploads.delete_of(conversation)
             sql.execute("DELETE FROM conversations WHERE id = ?", [conversation])
             self.note_change()
+
+
+def _writes_by_others(sql: sqlite3.Connection) -> int:
+    return int(sql.execute("PRAGMA data_version").fetchone()[0])
+
+
+def _conversation(sql: sqlite3.Connection, identity: str) -> Conversation:
+    row = sql.execute("SELECT * FROM conversations WHERE id = ?", [identity]).fetchone()
+    if row is None:
+        raise GoneError(DELETED)
+    tree = "SELECT id, parent, role, shown FROM messages WHERE conversation = ? ORDER BY id"
+    nodes = {message: Node(*place) for message, *place in sql.execute(tree, [identity])}
+    settings = json.loads(row["settings"])
+    return Conversation(identity, row["title"], settings, row["leaf"], row["created"], nodes)
 
 
 def _row(message: Message) -> Json:
