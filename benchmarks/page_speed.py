@@ -10,14 +10,14 @@ import argparse
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from random import Random
 from statistics import median
 from typing import Any
 
-from playwright.sync_api import Page
+from playwright.sync_api import CDPSession, Page
 
 from gemkiln.bundle.manifest import TOKENIZER_FILE
 from gemkiln.bundle.vocabulary import Vocabulary
@@ -29,8 +29,10 @@ from tests.support.browser import chromium
 from tests.support.scripted import Scripted, certain
 from tests.support.serving import running
 
+Figures = dict[str, float]
+
 WORDS = "the kiln holds each glaze until its colour runs and a potter counts every hour of heat"
-TYPED, REPEATS = "What did we say about the glaze?", 5
+TYPED, REPEATS = "What did we say about the glaze?", 21
 # Resolves with the milliseconds from the click until the conversation has been painted.
 OPEN = """async (id) => {
   const start = performance.now();
@@ -79,10 +81,19 @@ def server_milliseconds(page: Page, act: Callable[[], object]) -> float:
     return 1000 * (time.process_time() - start)
 
 
-def measure(page: Page, conversation: str) -> dict[str, float]:
-    tools = page.context.new_cdp_session(page)
-    tools.send("Performance.enable")
+def open_conversation(page: Page, conversation: str) -> Figures:
+    with page.expect_response("**/page/composer", timeout=120_000):
+        start = time.process_time()
+        opening = page.evaluate(OPEN, conversation)
+    page.wait_for_timeout(1000)
+    counting = 1000 * (time.process_time() - start)
+    return {
+        "Opening, until painted": opening,
+        "Opening, in the server, with its first count of tokens": counting,
+    }
 
+
+def take_a_turn(page: Page, conversation: str, tools: CDPSession) -> Figures:
     def browser_seconds() -> float:
         metrics = tools.send("Performance.getMetrics")["metrics"]
         return float(next(one["value"] for one in metrics if one["name"] == "TaskDuration"))
@@ -92,25 +103,26 @@ def measure(page: Page, conversation: str) -> dict[str, float]:
         page.keyboard.press("Enter")
         page.wait_for_function(REPLIED, arg=last)
 
-    with page.expect_response("**/page/composer", timeout=120_000):
-        start = time.process_time()
-        opening = page.evaluate(OPEN, conversation)
-    page.wait_for_timeout(1000)
-    counting = 1000 * (time.process_time() - start)
-    keys, pauses, replies = [], [], []
-    for _ in range(REPEATS):
-        before = browser_seconds()
-        page.keyboard.type(TYPED, delay=20)
-        keys.append(1000 * (browser_seconds() - before) / len(TYPED))
-        pauses.append(server_milliseconds(page, lambda: None))
-        replies.append(server_milliseconds(page, reply))
+    open_conversation(page, conversation)
+    before = browser_seconds()
+    page.keyboard.type(TYPED, delay=20)
     return {
-        "Opening, until painted": opening,
-        "Opening, in the server, with its first count of tokens": counting,
-        "A key, in the browser": median(keys),
-        "A pause in typing, in the server": median(pauses),
-        "A short reply, in the server": median(replies),
+        "A key, in the browser": 1000 * (browser_seconds() - before) / len(TYPED),
+        "A pause in typing, in the server": server_milliseconds(page, lambda: None),
+        "A short reply, in the server": server_milliseconds(page, reply),
     }
+
+
+def measure(page: Page, conversations: Sequence[str]) -> list[Figures]:
+    """The conversations take turns, so that a machine's changing speed affects all alike."""
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
+    openings = [open_conversation(page, each) for each in conversations]
+    rounds = [[take_a_turn(page, each, tools) for each in conversations] for _ in range(REPEATS)]
+    return [
+        opening | {name: median(turn[name] for turn in turns) for name in turns[0]}
+        for opening, *turns in zip(openings, *rounds, strict=True)
+    ]
 
 
 def main() -> None:
@@ -126,7 +138,7 @@ def main() -> None:
             page.goto(address)
             page.wait_for_selector("#talk[data-ready]")
             page.wait_for_timeout(1000)
-            short, long = (measure(page, conversation) for conversation in conversations)
+            short, long = measure(page, conversations)
             page.close()
     print(f"| Milliseconds | 2 turns | {given.turns} turns | Ratio |\n|---|---|---|---|")
     for name, few in short.items():
