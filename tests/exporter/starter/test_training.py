@@ -10,10 +10,12 @@ from transformers import DiffusionGemmaForBlockDiffusion
 from gemkiln.store import starter
 from gemkiln_export.starter import models, stories
 from gemkiln_export.starter.batches import IGNORED, batches
+from gemkiln_export.starter.initial import slot_ids
 from gemkiln_export.starter.noising import LETTER_IDS, first_input, next_input
 from gemkiln_export.starter.targets import canvas_targets, next_token_targets
 
-ANIMALS = torch.tensor(models.TOKENIZER.encode(" " + " ".join(stories.WORLD["animal"])).ids)
+ANIMALS = torch.tensor(slot_ids(models.TOKENIZER, stories.WORLD["animal"]))
+ARTICLES = torch.tensor(slot_ids(models.TOKENIZER, ["a", "A"]))
 BATCHES = list(batches(Random(0), 20, 3))
 
 
@@ -39,8 +41,7 @@ def test_left_to_right_only_a_words_first_mention_is_open():
         labelled = batch.text.labels != IGNORED
         labels, is_open = batch.text.labels[labelled], next_token_targets(batch).amax(-1) < 1
         own = batch.text.of("story")[labelled] & torch.isin(labels, ANIMALS)
-        after_a = batch.text.ids[labelled] == models.TOKENIZER.encode(" a").ids[0]
-        after_a |= batch.text.ids[labelled] == models.TOKENIZER.encode(" A").ids[0]
+        after_a = torch.isin(batch.text.ids[labelled], ARTICLES)
         assert torch.equal(is_open[own], after_a[own])
         mentions += is_open[own].tolist()
     assert mentions.count(True) > 10 < mentions.count(False)
