@@ -43,3 +43,5 @@ def test_signing_in_and_out_and_a_tab_that_was_left_open(page, own_home):
         popup.value.get_by_label("The server's key").fill("sésame")
         popup.value.keyboard.press("Enter")
         expect(page.locator("#faults")).to_be_empty()
+        # Or the server would stop while this tab still loads its scripts.
+        expect(popup.value.locator("#talk[data-ready]")).to_be_visible()
