@@ -39,7 +39,10 @@ import(new URL("page/static/main.js", document.baseURI)).then((chat) => chat.sta
   showSettings: () => trigger("select"),
   showModels: () => trigger("expand"),
   modelChanged: () => trigger("apply"),
-}));
+}), (error) => {
+  console.error(error);
+  document.querySelector("#unloaded").hidden = false;
+});
 """
 
 
