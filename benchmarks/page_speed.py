@@ -74,23 +74,30 @@ def instant_model(context: int) -> Any:
 
 
 def server_milliseconds(page: Page, act: Callable[[], object]) -> float:
-    """This process's CPU time, up to the meter's last answer."""
-    start = time.process_time()
-    act()
-    page.wait_for_timeout(500)
-    return 1000 * (time.process_time() - start)
+    """This process's CPU time up to the meter's last answer, less what it spends when idle.
+
+    Gradio's queue polls all the time, which would make any two conversations look alike.
+    """
+
+    def spent(work: Callable[[], object]) -> tuple[float, float]:
+        cpu, clock = time.process_time(), time.perf_counter()
+        work()
+        page.wait_for_timeout(500)
+        return time.process_time() - cpu, time.perf_counter() - clock
+
+    (cpu, seconds), (idle_cpu, idle_seconds) = spent(act), spent(lambda: None)
+    return 1000 * (cpu - idle_cpu * seconds / idle_seconds)
 
 
 def open_conversation(page: Page, conversation: str) -> Figures:
-    with page.expect_response("**/page/composer", timeout=120_000):
-        start = time.process_time()
-        opening = page.evaluate(OPEN, conversation)
-    page.wait_for_timeout(1000)
-    counting = 1000 * (time.process_time() - start)
-    return {
-        "Opening, until painted": opening,
-        "Opening, in the server, with its first count of tokens": counting,
-    }
+    figures: Figures = {}
+
+    def open_and_count() -> None:
+        with page.expect_response("**/page/composer", timeout=120_000):
+            figures["Opening, until painted"] = page.evaluate(OPEN, conversation)
+
+    counting = server_milliseconds(page, open_and_count)
+    return figures | {"Opening, in the server, with its first count of tokens": counting}
 
 
 def take_a_turn(page: Page, conversation: str, tools: CDPSession) -> Figures:
