@@ -1,5 +1,7 @@
 import functools
 import gc
+import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,6 +9,29 @@ from gemkiln.backends.cuda.gpu import NoGpuError, find_gpu
 from gemkiln_export.export import export
 from tests.support import emulated_gpu, small_models
 from tests.support.tools import MISSING, REAL_GPU
+
+REQUEST_SEEDS = random.Random()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--seeds", default="0", help="Another value gives unseeded requests new seeds."
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    REQUEST_SEEDS.seed(f"{item.config.option.seeds} {item.nodeid}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def repeatable_seeds():
+    """An unseeded request gets the same seed in every run, unless a child process prepares it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "gemkiln.options.secrets", SimpleNamespace(randbits=REQUEST_SEEDS.getrandbits)
+        )
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

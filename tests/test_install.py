@@ -47,12 +47,13 @@ def test_from_git_and_without_nvcc_it_exports_chats_and_serves(
     picture(30, 20).save(tmp_path / "photo.png")
     run(gemkiln, "export", checkpoints("wide"), "-o", "model", cwd=tmp_path)
     options = ["-p", "What?", "--image", "photo.png", "--max-tokens", "9", "--max-steps", "2"]
+    options += ["--seed", "1"]
     assert "9 tokens, 2 steps" in run(gemkiln, "chat", "model", *options, cwd=tmp_path).stderr
     no_torch = run(
         gemkiln, "verify", "model", "--against", checkpoints("wide"), cwd=tmp_path, expect=1
     )
     assert "needs PyTorch" in no_torch.stderr
-    first_run = run(gemkiln, "chat", "starter", "-p", "Spell kiln", cwd=tmp_path)
+    first_run = run(gemkiln, "chat", "starter", "-p", "Spell kiln", "--seed", "1", cwd=tmp_path)
     assert first_run.stdout == "Letters: K I L N\n"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with serving(tmp_path / "model", command=[gemkiln]) as address:

@@ -167,8 +167,9 @@ def test_the_training_script_runs_and_one_seed_gives_one_model(tmp_path):
 
 @pytest.mark.slow
 def test_a_first_run_exports_it_once_says_it_is_a_toy_and_mends_a_damaged_copy(own_home):
+    command = [*GEMKILN, "chat", "-p", "Count to 5", "--seed"]
     with ThreadPoolExecutor(2) as pool:
-        for chat in pool.map(lambda _: run(*GEMKILN, "chat", "-p", "Count to 5"), range(2)):
+        for chat in pool.map(lambda seed: run(*command, seed), range(2)):
             assert chat.stdout == "Counting: 1 2 3 4 5\n"
             assert "a toy model" in chat.stderr
             assert "gemkiln pull diffusiongemma" in chat.stderr
