@@ -4,9 +4,9 @@ import json
 import re
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
-import httpx
 import openai
 import pytest
 
@@ -55,9 +55,10 @@ def test_a_full_queue_is_429_and_a_waiting_stream_is_kept_alive(bundles, monkeyp
 def test_a_client_that_leaves_ends_its_work(bundles, route, body):
     app = Watched(bundles())
     app.running.clear()
-    with running(app) as address, plain_client(address) as client:
-        with pytest.raises(httpx.ReadTimeout):
-            client.post(route, json=body, timeout=1)
+    with running(app) as address:
+        with closing(HTTPConnection(address.removeprefix("http://"))) as client:
+            client.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+            assert app.runner.has_work.wait(60)
         wait_until(lambda: app.load == Load(running=0, waiting=0))
         app.running.set()
     assert len(app.batches) == 1

@@ -69,8 +69,10 @@ class WatchedRunner(Runner):
         super().__init__(*arguments)
         self.batches, self.pictures, self.running = [], [], threading.Event()
         self.running.set()
+        self.has_work = threading.Event()
 
     def run(self, segments):
+        self.has_work.set()
         assert self.running.wait(120)
         self.batches.append(segments)
         return super().run(segments)
