@@ -4,8 +4,7 @@ import json
 import re
 import signal
 import subprocess
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
+from contextlib import contextmanager
 
 import openai
 import pytest
@@ -16,7 +15,7 @@ from gemkiln.server import relay
 from gemkiln.server.registry import _folder
 from gemkiln_export.starter.jobs import tool
 from tests.support.scripted import Scripted, Watched, certain, saying
-from tests.support.serving import openai_client, plain_client, running, wait_until
+from tests.support.serving import openai_client, plain_client, running, sending, wait_until
 from tests.support.small_models import picture
 from tests.support.tools import GEMKILN, in_process
 
@@ -56,8 +55,7 @@ def test_a_client_that_leaves_ends_its_work(bundles, route, body):
     app = Watched(bundles())
     app.running.clear()
     with running(app) as address:
-        with closing(HTTPConnection(address.removeprefix("http://"))) as client:
-            client.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+        with sending(address, route, json.dumps(body).encode()):
             assert app.runner.has_work.wait(60)
         wait_until(lambda: app.load == Load(running=0, waiting=0))
         app.running.set()

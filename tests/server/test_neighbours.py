@@ -3,10 +3,8 @@
 import base64
 import json
 import re
-import socket
 import threading
-from contextlib import ExitStack, contextmanager
-from urllib.parse import urlsplit
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -15,7 +13,7 @@ from gemkiln.server import body_memory, limits
 from gemkiln.server.protocols import protocol
 from tests.support.preparing import pdf, plan_for_preparing, watch_decoding
 from tests.support.scripted import saying
-from tests.support.serving import plain_client, running, wait_until
+from tests.support.serving import plain_client, running, sending, wait_until
 
 CHAT = "/v1/chat/completions"
 
@@ -27,16 +25,6 @@ def asking(content, **fields):
 def with_file(content, header="", **fields):
     file = {"file_data": header + base64.b64encode(content).decode(), "filename": "a"}
     return asking([{"type": "file", "file": file}], **fields)
-
-
-@contextmanager
-def sending(address, content, length=None):
-    """A client that hangs up at the end of the block."""
-    url = urlsplit(address)
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {length or len(content)}"
-    with socket.create_connection((url.hostname, url.port), 60) as connection:
-        connection.sendall(f"{head}\r\n\r\n".encode() + content)
-        yield connection
 
 
 def gauge(client, name):
@@ -61,7 +49,7 @@ def test_clients_that_hang_up_end_the_drawing_and_a_chat_does_not_wait(client, m
         clients.callback(decoding.going.set)
         clients.callback(wait_until, lambda: gauge(client, "requests_preparing") <= 2)
         for _ in range(4):
-            clients.enter_context(sending(client.address, body))
+            clients.enter_context(sending(client.address, CHAT, body))
         wait_until(lambda: len(decoding.sizes) == 2 and gauge(client, "requests_preparing") == 4)
         assert 0 < gauge(client, "preparation_bytes") <= gauge(client, "preparation_limit_bytes")
         assert client.post(CHAT, json=asking("Hi")).status_code == 200
@@ -81,7 +69,7 @@ def test_health_is_answered_while_a_body_is_parsed(client, monkeypatch):
         return parse(content)
 
     monkeypatch.setattr(limits, "parse_body", held)
-    with sending(client.address, json.dumps(asking("Hi")).encode()) as connection:
+    with sending(client.address, CHAT, json.dumps(asking("Hi")).encode()) as connection:
         assert parsing.wait(60) and client.get("/health").status_code == 200
         answered.set()
         assert connection.recv(99).startswith(b"HTTP/1.1 200")
@@ -106,13 +94,13 @@ def test_bodies_wait_for_memory_and_a_client_that_stalls_loses_its_share(client,
     bodies, begun = client.appliance._stage.bodies, b" " * 70_000
     with ExitStack() as clients:
         for _ in range(5):
-            clients.enter_context(sending(client.address, begun, limits.MOST_BODY_BYTES))
+            clients.enter_context(sending(client.address, CHAT, begun, limits.MOST_BODY_BYTES))
         wait_until(lambda: bodies.waiting == 2)
         assert bodies.used == 3 * body_memory.COPIES * limits.MOST_BODY_BYTES
         assert client.post(CHAT, content=begun + json.dumps(asking("Hi")).encode()).is_success
     wait_until(lambda: bodies.used == bodies.waiting == 0)
     monkeypatch.setattr(body_memory, "PATIENCE_SECONDS", 0.01)
-    with sending(client.address, begun, 99_000) as connection:
+    with sending(client.address, CHAT, begun, 99_000) as connection:
         assert connection.recv(99).startswith(b"HTTP/1.1 408")
 
 

@@ -3,9 +3,11 @@
 import base64
 import io
 import json
+import socket
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
+from urllib.parse import urlsplit
 
 import httpx
 import openai
@@ -49,6 +51,18 @@ def running(appliance, with_page=False, port=0, policy=None, **access):
 
 def plain_client(address):
     return httpx.Client(base_url=address, trust_env=False, timeout=60)
+
+
+@contextmanager
+def sending(address, route, content, length=None):
+    """A client that hangs up at the end of the block."""
+    url = urlsplit(address)
+    head = (
+        f"POST {route} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {length or len(content)}"
+    )
+    with socket.create_connection((url.hostname, url.port), 60) as connection:
+        connection.sendall(f"{head}\r\n\r\n".encode() + content)
+        yield connection
 
 
 def openai_client(address, key="none"):
